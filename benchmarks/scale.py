@@ -203,6 +203,12 @@ _SHAPES = {
         'task("default", expand("p/{i}", i=range(SIZE)))',
         "-n",
     ),
+    "the same, by names": (
+        'rule("o/{i}", run="touch {output}")\nevery = expand("o/{i}", i=range(SIZE))\n'
+        'rule("p/{i}", {"own": "o/{i}", "all": every}, "cp {input.own} {output}")\n'
+        'task("default", expand("p/{i}", i=range(SIZE)))',
+        "-n",
+    ),
 }
 
 

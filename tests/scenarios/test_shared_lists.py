@@ -112,3 +112,22 @@ def test_an_optional_member_that_fails_leaves_the_list_of_every_reader(project):
     project.run()
     for reader in range(3):
         assert project.read(f"out/{reader}").split() == [f"in/{i}" for i in [reader, *range(7), *range(8, 20)]]
+
+
+@pytest.mark.parametrize("odd", ["plain", "-n"])
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ('["own", SHARED]', "{input[0]} {input[-1]} {input[1]}"),
+        ('{"own": "own", "all": SHARED}', "{input.own} {input.all[-1]} {input[1]}"),
+    ],
+)
+def test_a_command_picks_paths_from_a_long_list(project, inputs, words, odd):
+    for name in ["own", odd, *map(str, range(40))]:
+        project.write(name)
+    project.workflow(f"""
+        SHARED = [*map(str, range(40)), "{odd}"]
+        file("out", {inputs}, "echo {words} > {{output}}")
+    """)
+    project.run()
+    assert project.read("out").split() == ["own", odd.replace("-", "./-"), "0"]

@@ -11,9 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from pwflow.errors import PwflowError, from_user_code
 from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_path, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, Declaration, Properties, ScriptCommand
+from pwflow.frontends.workflowfile.declaring.declaration import (
+    DEFAULTS,
+    LONG_LIST,
+    Declaration,
+    Properties,
+    ScriptCommand,
+)
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
+from pwflow.frontends.workflowfile.planning.lists import Named, PerList
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import key_of, parents_of
@@ -51,6 +58,7 @@ class Actions:
         self.has_bash_env = bool(os.environ.get("BASH_ENV"))
         self._logs: dict[str, Task] = {}
         self._uses_scratch: dict[int, bool] = {}
+        self._is_plain: PerList[bool] = PerList()
 
     @cached_property
     def packer(self) -> Packer:
@@ -62,6 +70,13 @@ class Actions:
         search_path = [key_of(folder, self._plan.root) for folder in own if os.path.isdir(folder)]
         return Packer(search_path, self._plan.registry.sources)
 
+    def inputs(self, task: Task) -> Sequence[str]:
+        """A task's inputs as operands. A long list, which many tasks may share, is searched once and not copied."""
+        paths = task.input
+        if len(paths) > LONG_LIST and all(self._is_plain.each(paths, lambda each: as_operands(each) == each)):
+            return paths
+        return as_operands(paths)
+
     def values(
         self,
         task: Task,
@@ -70,14 +85,18 @@ class Actions:
         mem: int,
         input_list: str,
         hostfile: str = "HOSTFILE",
-        paths: tuple[tuple[str, ...], tuple[str, ...]] | None = None,
+        paths: tuple[Sequence[str], Sequence[str]] | None = None,
         on_host: dict[str, object] | None = None,
     ) -> dict[str, object]:
         """What a command's placeholders stand for. `paths` and `on_host` hold the paths of one attempt."""
         uses, output_spans = template.uses, task.declaration.output_spans
-        input, output = paths or (as_operands(task.input), as_operands(task.output))
+        input, output = paths or (self.inputs(task), as_operands(task.output))
+        if isinstance(task.declaration.run, ScriptCommand) and "input" in uses:  # a script is told every path
+            input = Paths(input, task.spans) if task.spans else tuple(input)
+        elif task.spans and "input" in uses:
+            input = Named(input, task.spans)
         values: dict[str, object] = {
-            "input": Paths(input, task.spans) if task.spans and "input" in uses else input,
+            "input": input,
             "output": Paths(output, output_spans) if output_spans else output,
             "task": task.name,
             "cores": cores,
@@ -265,7 +284,7 @@ class TaskAction:
         self._respell = respell
         self.token = f"{run[-9:]}-{grant.attempt_id}"
         """Short text for file names and versions, unlike that of any other attempt in any run."""
-        self._input = as_operands(respell(task.input) if respell else task.input) if task.input else ()
+        self._input = task.input and (as_operands(respell(task.input)) if respell else actions.inputs(task))
         self._output = as_operands(respell(task.output) if respell else task.output)
         self.attachments: Sequence[Attachment] = ()
         policy: OutputPolicy = {"paths": task.makes}
@@ -331,7 +350,7 @@ class TaskAction:
         self._scratch = f"{self.grant.scratch}/{self.grant.attempt_id}"
         return self._scratch
 
-    def _values(self, template: Template, input: tuple[str, ...], output: tuple[str, ...]) -> dict[str, object]:
+    def _values(self, template: Template, input: Sequence[str], output: Sequence[str]) -> dict[str, object]:
         grant = self.grant
         input_list = ""
         if "input_list" in template.uses:
@@ -361,7 +380,7 @@ class TaskAction:
                 if (redirected := template.redirected(values)) and not self._needs_bash(redirected[0][0]):
                     action["redirected"] = redirected
         if "input_list" in template.uses:
-            action["input_list"] = str(values["input_list"]), self._input
+            action["input_list"] = str(values["input_list"]), tuple(self._input)
         return action
 
     def _needs_bash(self, program: str) -> bool:
@@ -390,7 +409,7 @@ class TaskAction:
             "function": function,
             "view": {
                 "name": task.name,
-                "input": self._input,
+                "input": tuple(self._input),
                 "input_spans": task.spans or {},
                 "output": self._output,
                 "output_spans": declaration.output_spans or {},
@@ -418,7 +437,7 @@ class TaskAction:
             name = getattr(run, "__name__", type(run).__name__)
             return f"the Python script {run.path}" if isinstance(run, PythonScript) else f"the Python function {name}"
         template = self._actions.templates.to_run(task, self._is_first_command)
-        return template.show(self._values(template, as_operands(task.input), as_operands(task.output)))
+        return template.show(self._values(template, self._actions.inputs(task), as_operands(task.output)))
 
 
 def as_operands(paths: Sequence[str]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 from pwflow.errors import suggest
+from pwflow.frontends.workflowfile.planning.lists import Joined
 
 RESERVED = frozenset({"input", "output", "input_list", "params", "cores", "mem_mb", "task", "checkpoint", "scratch"})
 MAY_BE_WILDCARDS = frozenset({"scratch"})
@@ -23,7 +24,7 @@ HOLE = "\0"
 INERT = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
 """Matches text that needs no quotes as an argument."""
 
-_LISTS = (list, tuple, range)
+_LISTS = (list, tuple, range, Joined)
 _STEP = r"\.[\w-]+|\[-?[0-9]{1,9}\]|\[[A-Za-z_]\w*\]"
 # Formats that cannot be mistaken for an object of jq or JavaScript, as `{n:1}` and `{n:x}` could.
 _FORMAT = r"q|d|[+#]?0[0-9]{1,2}|0?[<>^][0-9]{1,2}[ds]?|(?=[^a-zA-Z])[+#]?[0-9]{0,3}[,_]?(?:\.[0-9]{1,2})?[bdeEfgoxX%]"

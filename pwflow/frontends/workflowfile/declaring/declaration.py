@@ -8,6 +8,7 @@ wildcards. A mistake in an argument raises ValueError.
 from __future__ import annotations
 
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from types import CodeType
@@ -335,7 +336,7 @@ def fill(entries: Entries, spans: Spans | None, wildcards: dict[str, str]) -> tu
     if spans is None and len(entries) == 1 and _is_function(entries[0]):
         return read_entries(entries[0](Values(wildcards)))
     parts = [_fill_one(entry, wildcards) for entry in entries]
-    return tuple([entry for part in parts for entry in part]), respan(spans, [len(part) for part in parts])
+    return tuple([entry for part in parts for entry in part]), respan(spans, enumerate(map(len, parts)))
 
 
 def _fill_one(entry: Any, wildcards: dict[str, str]) -> Entries:
@@ -362,15 +363,17 @@ def bound_to(function: Callable[..., Any], argument: object) -> Callable[[], Any
     return lambda: function(argument)
 
 
-def respan(spans: Spans | None, lengths: list[int]) -> Spans | None:
-    """Move the spans to where they lie after each entry has been replaced by `lengths[index]` entries."""
+def respan(spans: Spans | None, lengths: Iterable[tuple[int, int]]) -> Spans | None:
+    """Move the spans after entries have been replaced. `lengths` has, in order, each one's index and new length."""
     if spans is None:
         return None
-    starts = [0]
-    for length in lengths:
-        starts.append(starts[-1] + length)
+    indices, shifts = [], [0]
+    for index, length in lengths:
+        indices.append(index)
+        shifts.append(shifts[-1] + length - 1)
     moved = {}
     for name, span in spans.items():
-        start, stop = starts[span[0]], starts[span[1] if len(span) == 2 else span[0] + 1]
+        ends = span if len(span) == 2 else (span[0], span[0] + 1)
+        start, stop = (end + shifts[bisect_left(indices, end)] for end in ends)
         moved[name] = [start] if len(span) == 1 and stop == start + 1 else [start, stop]
     return moved

@@ -47,6 +47,22 @@ class Joined(Sequence[str]):
         return join(found)
 
 
+class Named(Joined):
+    """A list whose parts can be taken by name, as those of a `Paths` can, with no copy made of it."""
+
+    __slots__ = ("_spans",)
+
+    def __init__(self, paths: Sequence[str], spans: dict[str, list[int]]) -> None:
+        super().__init__(pieces_of(paths))
+        self._spans = spans
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            span = self._spans[index]
+            index = span[0] if len(span) == 1 else slice(*span)
+        return super().__getitem__(index)
+
+
 def join(lists: Iterable[Sequence[str]]) -> Sequence[str]:
     """The paths of all the lists. Long ones are not copied."""
     pieces: list[Sequence[str]] = []

@@ -538,12 +538,13 @@ class TaskBuilder:
         if not any(is_fixed for _, is_fixed in runs):
             entries, spans = fill(entries, spans, wildcards)
             return [entries], spans
-        pieces, lengths = [], []
+        pieces, start = [], 0
+        lengths: list[tuple[int, int]] = []
         for run, is_fixed in runs:
             parts = [] if is_fixed else [fill((entry,), {}, wildcards)[0] for entry in run]
             pieces.append(run if is_fixed else tuple(chain.from_iterable(parts)))
-            if spans:
-                lengths += [1] * len(run) if is_fixed else [*map(len, parts)]
+            lengths += enumerate(map(len, parts), start)
+            start += len(run)
         return pieces, respan(spans, lengths)
 
     def _long_list(self, name: str, entries: Entries, owner: Declaration, deps: list[Task]) -> Steps:

@@ -191,7 +191,7 @@ class Flattener:
             flat = self._flat(parts)
             if len(flat.reads) > LONG_LIST:
                 self._long[key] = flat
-        task.input, task.reads, task.spans = flat.input, flat.reads, respan(parts.spans, flat.lengths)
+        task.input, task.reads, task.spans = flat.input, flat.reads, respan(parts.spans, enumerate(flat.lengths))
         for name, span in (parts.spans or {}).items():
             if task.spans and len(task.spans[name]) == 1 and type(parts.input[span[0]]) is not str:
                 task.spans[name].append(task.spans[name][0] + 1)  # a list, even if this time it holds one path

@@ -34,10 +34,14 @@ def show_growth(title: str, unit: str, samples: dict[int, Sample], floor: Sample
     for size, sample in samples.items():
         seconds, megabytes = (sample.seconds - floor.seconds) / size, (sample.megabytes - floor.megabytes) / size
         first = first or (seconds, megabytes)
+        # The smallest size may cost no more than starting up does.
+        by_time, by_memory = (
+            f"{now / then:.2f}x" if then > 0 else "no ratio"
+            for now, then in zip((seconds, megabytes), first, strict=True)
+        )
         print(
             f"  {size:>9,}  {sample.seconds:6.2f} s {sample.megabytes:6.0f} MB   for each {unit}: "
-            f"{seconds * 1e6:6.1f} µs ({seconds / first[0]:.2f}x), "
-            f"{megabytes * 1024:.2f} kB ({megabytes / first[1]:.2f}x)",
+            f"{seconds * 1e6:6.1f} µs ({by_time}), {megabytes * 1024:.2f} kB ({by_memory})",
             flush=True,
         )
 

@@ -260,7 +260,8 @@ class Undeclared:
             stems = [key[:dot] for dot, sign in enumerate(key) if sign == "."]
             makers = {*map(self._plan.producers.get, [*writers, *stems, *task.reads[:LONG_LIST]])}
             for maker in filter(None, makers):
-                comes_when_needed = maker.temps or self._records.is_left(maker.name)
+                # A missing output is made or fetched anyway, and its side files with it.
+                comes_when_needed = maker.temps or not all(map(os.path.lexists, maker.makes))
                 if maker is task or comes_when_needed or not (made := self._records.success(maker.makes)):
                     continue
                 if writers or key in made.side_files:

@@ -213,7 +213,9 @@ def test_an_existing_conda_environment_is_entered_and_its_upgrade_reruns(project
 def test_an_existing_virtual_environment_serves_commands_and_actions(project, with_uv):
     project.workflow(COMMAND_AND_ACTION)
     subprocess.run(["uv", "venv", "-q", project / ".venv"], env=project.env, check=True)
-    for version in ("1.0", "2.0"):
+    # uv leaves old bytecode, which Python trusts if the new module has the same size and is from the same second.
+    write_wheel(project / "wheels", version="10.0")
+    for version in ("1.0", "10.0"):
         argv = ["uv", "pip", "install", "-q", "--no-index", "-f", "wheels", "-p", ".venv", f"greeter=={version}"]
         subprocess.run(argv, cwd=project.path, env=project.env, check=True)
         assert project.run("software=.venv", "imported", "said").ran == ["imported", "said"]

@@ -20,6 +20,7 @@ from pwflow.model.frontend import (
     Expanded,
     ExpectedFile,
     Fresh,
+    Need,
     Stale,
     TaskId,
     TaskSpec,
@@ -50,6 +51,9 @@ class Rivals:
         self._waiting: dict[TaskId, tuple[str, bool]] = {}  # for which run, and whether for its end
         self._changed: set[str] = set()
         """The outputs whose records a rival has changed since their task's last check."""
+        self._undeclared: dict[str, tuple[str, str, Need]] = {}
+        """The needs of new tasks, by path, while they clash with those of a run that may be dead."""
+        self._held: list[TaskId] = []  # the tasks whose checks wait for that
         self._spared: list[TaskSpec] = []  # the temps that stay for the sake of these others
         self._others: set[object] = set()
         self._known_losses = 0
@@ -84,6 +88,7 @@ class Rivals:
         if changed and self._files:
             self._changed |= changed
             self._files.recorded_elsewhere(changed)
+        self._declare()
         has_new_losses = len(self._needs.lost) > self._known_losses
         self._publish_losses(now)
         for task, (run, for_its_end) in list(self._waiting.items()):
@@ -113,6 +118,8 @@ class Rivals:
         is_doomed = self._context.scheduler.target_lost and self._context.settings.on_failure == "kill"
         if self.takeover and self.takeover.has_work_left(is_killing=is_doomed or is_interrupted):
             return True
+        if self._undeclared and not is_interrupted:
+            return True
         unheard = [rival for rival in self._folder.lock.rivals.values() if not rival.has_shown_life]
         if is_interrupted or not (self._spared and unheard):
             return False
@@ -141,11 +148,12 @@ class Rivals:
 
     def _screen(self, task: TaskSpec, result: CheckResult) -> CheckResult | None:
         if isinstance(result, Expanded) and self._files:
-            try:
-                self._needs.declare(self._files.needs())
-            except PwflowError as refusal:
-                self._context.stop(refusal)
+            self._undeclared |= {need[0]: need for need in self._files.needs()}
+            self._declare()
         elif isinstance(result, Fresh | Stale) and task.outputs and self._files:
+            if task.outputs[0] in self._undeclared:
+                self._held.append(task.id)
+                return None
             if not self._changed.isdisjoint(task.outputs):  # while the check was deferred
                 self._ask(self._context.scheduler.check_of(task.id))
                 return None
@@ -156,6 +164,18 @@ class Rivals:
             if obstacle := self._folder.rival_for(task.outputs):
                 return self._wait(task, *obstacle)
         return self.takeover.screen(task, result) if self.takeover and isinstance(result, Stale) else result
+
+    def _declare(self) -> None:
+        """A run is not stopped for the sake of one on another machine, until that has shown that it is alive."""
+        try:
+            self._needs.declare(self._undeclared.values())
+        except PwflowError as refusal:
+            if not all(rival.has_shown_life for rival in self._folder.lock.rivals.values()):
+                return
+            self._context.stop(refusal)
+        self._undeclared.clear()
+        while self._held:
+            self._ask(self._context.scheduler.check_of(self._held.pop(0)))
 
     def _wait(self, task: TaskSpec, run: str, for_its_end: bool) -> PwflowError | None:
         rival, attempt = self._folder.lock.rivals[run], self._folder.records.unfinished(task.outputs)
@@ -179,7 +199,9 @@ class Rivals:
         if self.takeover and self.takeover.has_orphan(task):
             return False
         return not (self._files and task.outputs) or (
-            self._changed.isdisjoint(task.outputs) and not self._folder.rival_for(task.outputs)
+            self._changed.isdisjoint(task.outputs)
+            and task.outputs[0] not in self._undeclared
+            and not self._folder.rival_for(task.outputs)
         )
 
     def _note_done(self, task: TaskSpec, is_present: bool) -> None:

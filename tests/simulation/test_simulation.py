@@ -69,6 +69,11 @@ def test_masters_that_share_a_folder_and_take_over_from_each_other():
     assert not unreached
 
 
+@pytest.mark.parametrize("seed", [62955, 73285])
+def test_the_tasks_of_a_later_are_not_refused_for_the_sake_of_a_dead_run(seed):
+    assert "later expanded" in simulate(seed, kind=SharedHistory)
+
+
 def test_a_copy_is_handed_back_with_its_first_attempt_if_a_rival_has_come_between():
     assert "start preempted" in simulate(10832, kind=SharedHistory)
 

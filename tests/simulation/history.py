@@ -145,6 +145,8 @@ class History:
         if run.has_succeeded != lost.isdisjoint(workflow.targets):
             failed = next((task for task in run.referee.failed if task not in lost), None)
             raise Violation("a calm run and a serial build disagree on success", failed)
+        if run.referee.has_given_up and all(machine.only_local_tasks for machine in world.machines):
+            return  # it has failed for want of any host, perhaps before its local tasks had their turn
         for task in run.front.tasks:
             if task in contents and (task in world.disk or not task.temp) and world.disk.get(task) != contents[task]:
                 raise Violation(f"{task.name} differs from a serial build", task)

@@ -54,6 +54,7 @@ class Referee:
         self._has_news = False
         self.attempts: dict[int, Facts] = {}
         self.started: list[Task] = []
+        self.has_given_up = False
         self.failed: list[Task] = []
         self._accepted: set[Task] = set()
         self._holder: dict[int, int] = {}
@@ -252,6 +253,7 @@ class Referee:
 
     def _on_give_up(self, _: m.GiveUp) -> None:
         self._reached["no host left"] += 1
+        self.has_given_up = True
         if self._prospects:
             raise Violation("the run gives up while hosts may come")
 

@@ -88,6 +88,18 @@ def test_a_run_that_would_make_an_output_in_another_way_is_refused_with_the_othe
     assert project.read("a") == "one\n"
 
 
+def test_a_run_that_finds_such_an_output_only_later_is_refused_then(project):
+    workflow(project, DIAMOND, "base")
+    late = 'task("late", later(file("list", run="touch {output}"), lambda: ["base"]))\n'
+    project.write("Workflowfile", project.read("Workflowfile") + late)
+    first = project.start("a")
+    project.await_file("a.began")
+    assert "makes base with another action" in project.run("late", "word=two", status=2).err
+    project.write("a.go")
+    first.wait()
+    assert project.read("base") == project.read("a") == "one\n"
+
+
 def test_an_output_is_not_redone_while_another_run_counts_on_it(project):
     workflow(project, DIAMOND, "base")
     first = project.start("a")

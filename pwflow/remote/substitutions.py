@@ -22,6 +22,7 @@ from pwflow.remote.machine import read_or_empty
 # `a` of `<(a | head)`, unless its SIGPIPE kept further commands from running. URG is ignored by any other process.
 _PRELUDE = """
 _pwflow_watch() {
+    [[ $1 = in ]] || echo "began ${BASHPID-}" >> "$_pwflow_notes" || :;
     [[ -o pipefail && ( -o errexit || $3 = 1 ) ]] || return 0;
     _pwflow_heeded=$(set +e; trap 'echo yes' ERR; false; :);
     [[ $_pwflow_heeded ]] || return 0;
@@ -132,6 +133,9 @@ class Substitutions:
     def is_reading(self) -> bool:
         """Whether a `>(...)` is still at work on input that has ended. One that serves a daemon would never end."""
         readers = self._noted("reader")
+        # One that has only just been forked does not have the pipe as its input yet.
+        if any(os.path.exists(f"/proc/{pid}/exe") for pid in set(readers).difference(self._noted("began"))):
+            return True
         # Last first, since each holds the input of those before it open. One that has just ended may have begun more.
         return any(map(_has_all_input, reversed(readers))) or readers != self._noted("reader")
 

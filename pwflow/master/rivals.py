@@ -51,7 +51,7 @@ class Rivals:
         self._waiting: dict[TaskId, tuple[str, bool]] = {}  # for which run, and whether for its end
         self._changed: set[str] = set()
         """The outputs whose records a rival has changed since their task's last check."""
-        self._undeclared: dict[str, tuple[str, str, Need]] = {}
+        self._disputed: dict[str, tuple[str, str, Need]] = {}
         """The needs of new tasks, by path, while they clash with those of a run that may be dead."""
         self._held: list[TaskId] = []  # the tasks whose checks wait for that
         self._spared: list[TaskSpec] = []  # the temps that stay for the sake of these others
@@ -118,7 +118,7 @@ class Rivals:
         is_doomed = self._context.scheduler.target_lost and self._context.settings.on_failure == "kill"
         if self.takeover and self.takeover.has_work_left(is_killing=is_doomed or is_interrupted):
             return True
-        if self._undeclared and not is_interrupted:
+        if self._disputed and not is_interrupted:
             return True
         unheard = [rival for rival in self._folder.lock.rivals.values() if not rival.has_shown_life]
         if is_interrupted or not (self._spared and unheard):
@@ -148,10 +148,10 @@ class Rivals:
 
     def _screen(self, task: TaskSpec, result: CheckResult) -> CheckResult | None:
         if isinstance(result, Expanded) and self._files:
-            self._undeclared |= {need[0]: need for need in self._files.needs()}
+            self._disputed |= {need[0]: need for need in self._files.needs()}
             self._declare()
         elif isinstance(result, Fresh | Stale) and task.outputs and self._files:
-            if task.outputs[0] in self._undeclared:
+            if task.outputs[0] in self._disputed:
                 self._held.append(task.id)
                 return None
             if not self._changed.isdisjoint(task.outputs):  # while the check was deferred
@@ -168,12 +168,12 @@ class Rivals:
     def _declare(self) -> None:
         """A run is not stopped for the sake of one on another machine, until that has shown that it is alive."""
         try:
-            self._needs.declare(self._undeclared.values())
+            self._needs.declare(self._disputed.values())
         except PwflowError as refusal:
             if not all(rival.has_shown_life for rival in self._folder.lock.rivals.values()):
                 return
             self._context.stop(refusal)
-        self._undeclared.clear()
+        self._disputed.clear()
         while self._held:
             self._ask(self._context.scheduler.check_of(self._held.pop(0)))
 
@@ -200,7 +200,7 @@ class Rivals:
             return False
         return not (self._files and task.outputs) or (
             self._changed.isdisjoint(task.outputs)
-            and task.outputs[0] not in self._undeclared
+            and task.outputs[0] not in self._disputed
             and not self._folder.rival_for(task.outputs)
         )
 

@@ -174,7 +174,7 @@ class CacheLookup:
         except (Uncacheable, OSError):
             return None
         self.digests.save()
-        may_take = may_take and not loaded.plan.has_read_log(task)  # no entry holds a log
+        may_take = may_take and not loaded.plan.log_has_reader(task)  # no entry holds a log
         if not may_take or (loaded.forcing.is_active and loaded.forcing.reason(task)):
             return None
         try:

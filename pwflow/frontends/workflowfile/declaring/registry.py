@@ -195,7 +195,7 @@ class Registry:
                 self.rule_logs.append((_for_keys(pattern, self.root), rule.keys[0]))
         return declaration
 
-    def logged_in(self, key: str) -> list[str]:
+    def outputs_with_log(self, key: str) -> list[str]:
         """The outputs whose tasks would have this file as their `log`."""
         if key in self.logs:
             return [self.logs[key]]

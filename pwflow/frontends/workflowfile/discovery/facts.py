@@ -68,7 +68,8 @@ class Facts:
     def listed(self, folders: Strings, pattern: str) -> Strings:
         """Note a listing, and return its globs."""
         self.mentioned += folders
-        self.globs += [UNKNOWN + pattern] * any(each.rstrip("/") == UNKNOWN for each in folders)
+        if any(each.rstrip("/") == UNKNOWN for each in folders):
+            self.globs.append(UNKNOWN + pattern)
         patterns = tuple(each.rstrip("/") + pattern for each in folders if each and UNKNOWN not in each)
         self.listings += patterns
         return patterns

@@ -45,7 +45,7 @@ _JOINERS = {
     "paste": " ",
 }
 _WITHOUT_PARENTHESES = _INCLUDES | _PRINTERS | {"open", "lib", "system", "load", "plot", "splot"}
-_PASS_ON = frozenset("c list normalizePath abspath path.expand shQuote genpath function if for".split())
+_YIELD_THEIR_ARGUMENTS = frozenset("c list normalizePath abspath path.expand shQuote genpath function if for".split())
 _SCRIPT_FOLDER = ("@__DIR__", "$Bin", "$RealBin", "__dir__", "__dirname", "this.dir")
 _OPENERS, _CLOSERS = ("(", "[", "{"), (")", "]", "}")
 # For each: how a source names another, the endings that may be left out, and the variable with more folders.
@@ -245,7 +245,7 @@ class _Reader:
             return joined(self._evaluated(part) if at % 2 else (part,) for at, part in enumerate(parts))
         if name == "dirname":
             return tuple(UNKNOWN if UNKNOWN in path else self._disk.parent(path) for path in first)
-        if name in _PASS_ON:
+        if name in _YIELD_THEIR_ARGUMENTS:
             return everything
         if name in ("getwd", "pwd"):
             return (".",)

@@ -23,7 +23,7 @@ class Forcing:
         self.undeclared_files: Callable[[Task], Sequence[str]] = lambda task: ()
         """What a flattened file task depends on without declaring it. `LoadedWorkflow` sets this."""
         self._forced: set[Task] = set()
-        self._owing: dict[Task, str] = {}
+        self._needed_from: dict[Task, str] = {}
         self._force(list(self._named))
         self.is_active = bool(always or self._changed or self._forced)
         sources = [key for key in plan.source_targets if not (key in plan.directories and plan.directories[key].deps)]
@@ -66,8 +66,8 @@ class Forcing:
 
     def ask_again(self, task: Task, key: str) -> bool:
         """Have a task run for a log or side file that another needs. Returns False if that was asked before."""
-        is_new, self.is_active = task not in self._owing, True
-        self._owing.setdefault(task, key)
+        is_new, self.is_active = task not in self._needed_from, True
+        self._needed_from.setdefault(task, key)
         return is_new
 
     def note_expanded(self, later: Task) -> None:
@@ -82,8 +82,8 @@ class Forcing:
             return None
         if self._always or task in self._forced:
             return "it is forced"
-        if task in self._owing:
-            return f"another task needs {show_name(self._owing[task])} from it"
+        if task in self._needed_from:
+            return f"another task needs {show_name(self._needed_from[task])} from it"
         if self._changed:
             for key in (*task.reads, *(self.undeclared_files(task) if task.role is FILE else ())):
                 for name in self._names_of(key):

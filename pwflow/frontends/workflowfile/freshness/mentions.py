@@ -272,7 +272,7 @@ class Mentions:
         registry, producers = self._plan.registry, self._plan.producers
         paths = [key, *parents_of(key)] if registry.has_directories else [key]
         if (registry.logs or registry.rule_logs) and producers.get(key, key) is not None:
-            paths += registry.logged_in(key)
+            paths += registry.outputs_with_log(key)
         return any(
             path in registry.files
             or producers.get(path)

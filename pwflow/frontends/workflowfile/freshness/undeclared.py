@@ -269,7 +269,8 @@ class Undeclared:
                 else:
                     age = abs(seen.get(key, 0) - made.outputs[0].mtime) / 1e9
                     is_its = key.startswith(starts_of(maker.makes)) and age <= (made.seconds or 0) + _SLACK
-                lost += [(key, maker)] * is_its
+                if is_its:
+                    lost.append((key, maker))
         return lost
 
     def unrecorded(self, task: Task, record: Success | None) -> list[str]:
@@ -311,7 +312,8 @@ class Undeclared:
         wanted: dict[Task, list[str]] = {}
         for task, keys in named:
             for key in filter(mentions.is_made, keys):
-                is_declared = key in task.reads or key in task.makes or task.name in self._plan.registry.logged_in(key)
+                is_declared = key in task.reads or key in task.makes
+                is_declared = is_declared or task.name in self._plan.registry.outputs_with_log(key)
                 if not (is_declared or (task, key) in self._awaited or mentions.is_untracked(task, key)):
                     self._awaited.add((task, key))
                     wanted.setdefault(task, []).append(key)

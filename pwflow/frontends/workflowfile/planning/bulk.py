@@ -68,7 +68,7 @@ class BulkPlanner:
         others = list(filterfalse(files.__contains__, keys)) if files else keys
         fits = self._registry.rules.match_all(others)
         has_logs = self._registry.logs or self._registry.rule_logs
-        if fits is None or (has_logs and any(map(self._registry.logged_in, fits[1]))):
+        if fits is None or (has_logs and any(map(self._registry.outputs_with_log, fits[1]))):
             raise _NotPlain
         if not self._known.add_sources(fits[1]):
             raise _NotPlain

@@ -300,7 +300,7 @@ class Plan:
         """The outputs of a task that are URLs, and differ from their local copies. Raises PwflowError."""
         return [key for key in task.makes if key in addresses and not self.known.urls.is_here(key)]
 
-    def has_read_log(self, task: Task) -> bool:
+    def log_has_reader(self, task: Task) -> bool:
         from pwflow.frontends.workflowfile.commands.filling import filled_path
 
         return bool(self.known.logs) and key_of(filled_path(task, "log") or ".", self.root) in self.known.logs

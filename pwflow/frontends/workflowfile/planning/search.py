@@ -253,9 +253,9 @@ class Search:
         return None
 
     def _without_maker(self, key: str, missing: Missing) -> Steps:
-        """Take a path that is no output for a log, a source, a link to an output, or a folder of future outputs."""
+        """Decide what a path that is no output is: a log, a source, a link to an output, or a folder of outputs."""
         known = self.known
-        for output in self._registry.logged_in(key) if self._registry.logs or self._registry.rule_logs else ():
+        for output in self._registry.outputs_with_log(key) if self._registry.logs or self._registry.rule_logs else ():
             from pwflow.frontends.workflowfile.commands.filling import filled_path
 
             if os.path.exists(key) and not (os.path.exists(output) or key in self.records.journal.tables[LOGS]):

@@ -274,7 +274,7 @@ class Use:
 
 
 class _Docstring(NamedTuple):
-    """Among the uses of code that reads docstrings."""
+    """A docstring that an action reads, and that therefore counts as part of the action."""
 
     text: str
 

@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 
 from pwflow.remote.python.isolation import is_installed, is_users
+from pwflow.remote.variables import variables_sought
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # These look a variable up on behalf of their caller.
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "posixpath", "string", "collections")
+_MEASURES, _TESTS = ("stat", "getsize", "getmtime"), ("exists", "isfile", "is_file")
 # These list a folder on behalf of their caller.
 _LISTERS = ("os", "glob", "pathlib", "pwflow.remote.finding", __name__)
 
@@ -87,6 +89,12 @@ class Accesses:
         # A file that it looked for in vain counts too, since the result would be another if that were there.
         tried = (path for path in found["opened"] if os.path.isfile(path) or not os.path.lexists(path))
         opened = self._in_project(tried, environments)
+        # An output of another task is not waited for merely because of a test, so these go the way of a shell's tests.
+        # A file that was first missed and then found has been waited for.
+        missed, seen = ({path for kind, path in noted if kind == answer} for answer in ("missed", "found"))
+        tested = (path for path in sorted(missed ^ seen) if not os.path.isdir(path))
+        names = (name for name in self._in_project(tested, environments) if name not in wrote)
+        found["commands"] += [("test", "-e", name) for name in names]
         if found["outside"]:
             files = filter(os.path.isfile, set(found["outside"]).difference(found["wrote"]))
             found["outside"] = sorted(path for path in files if not os.path.realpath(path).startswith(self._root))
@@ -166,8 +174,8 @@ class Accesses:
         if isinstance(folder, int) or not ((caller := next(frames, None)) and is_users(caller.f_globals)):
             return
         name = os.path.relpath(os.fsdecode(folder or "."), self._root)
-        if not name.startswith(".") and set(name).isdisjoint("*?['"):
-            self._note("commands", f"ls '{name}'/*")
+        if name == "." or not name.startswith("."):
+            self._note("commands", ("ls", "./" + name))
 
     def _connect(self, database: Any) -> None:
         """Note a database's mtime. SQLite opens its file in C, and for writing whether or not it then writes."""
@@ -198,7 +206,7 @@ class Accesses:
         self._note("commands", command)
 
     def _watch_environment(self) -> None:
-        """Note the variables that are looked up, except by code that copies the whole environment.
+        """Note the variables that are looked up or searched for, but not all those of a copy of the environment.
 
         A copy is told by its use of the very string objects that iteration gave it.
         """
@@ -210,14 +218,18 @@ class Accesses:
                 self._look_up(os.fsdecode(name))
             return look_up(environment, name)
 
-        kind.__getitem__ = watched_look_up
-        kind.__iter__ = lambda environment: (self._listed.setdefault(name, name) for name in iterate(environment))
+        def watched_iteration(environment: Any) -> Iterator[Any]:
+            if caller := _users_caller():
+                for name in variables_sought(_strings_in(caller.f_code)):
+                    self._note("variables", name)
+            return (self._listed.setdefault(name, name) for name in iterate(environment))
+
+        kind.__getitem__, kind.__iter__ = watched_look_up, watched_iteration
 
     def _look_up(self, name: str) -> None:
         """Note a variable if the user's code reads it. Libraries read many, such as DISPLAY, that change no result."""
         if ("variables", name) not in self._noted and len(name) < _LONGEST_NAME and name.isprintable():
-            frames = (frame for frame in _frames() if frame.f_globals.get("__name__") not in (*_GO_BETWEENS, __name__))
-            if (caller := next(frames, None)) and is_users(caller.f_globals):
+            if _users_caller():
                 self._note("variables", name)
 
     def _before_fork(self) -> None:
@@ -256,7 +268,7 @@ class Accesses:
 
 
 class _WatchedStat:
-    """Stands in for `os.stat`, which has no audit event. Asking for a file's size or times counts as reading it."""
+    """Stands in for `os.stat`, which has no audit event. Asking if a file exists, or its size, counts as reading it."""
 
     __name__ = __qualname__ = "stat"
 
@@ -272,12 +284,17 @@ class _WatchedStat:
         return "stat"
 
     def __call__(self, path: Any, **options: Any) -> os.stat_result:
-        status = self._stat(path, **options)
-        caller = sys._getframe(1)
-        if caller.f_code.co_name in ("stat", "getsize", "getmtime") and not is_users(caller.f_globals):
-            caller = caller.f_back or caller
-        if is_users(caller.f_globals) and not (isinstance(path, int) or options.get("dir_fd")):
-            self._note("opened", os.path.abspath(os.fsdecode(path)))
+        caller, kind = sys._getframe(1), "opened"
+        while caller.f_back and caller.f_code.co_name in (*_MEASURES, *_TESTS) and not is_users(caller.f_globals):
+            caller, kind = caller.f_back, "found" if caller.f_code.co_name in _TESTS else kind
+        if isinstance(path, int) or options.get("dir_fd") or not is_users(caller.f_globals):
+            return self._stat(path, **options)
+        try:
+            status = self._stat(path, **options)
+        except FileNotFoundError:
+            self._note("missed" if kind == "found" else kind, os.path.abspath(os.fsdecode(path)))
+            raise
+        self._note(kind, os.path.abspath(os.fsdecode(path)))
         return status
 
 
@@ -286,6 +303,21 @@ def _frames() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def _users_caller() -> FrameType | None:
+    """The frame that is using the environment, if its code is the user's."""
+    frames = (frame for frame in _frames() if frame.f_globals.get("__name__") not in (*_GO_BETWEENS, __name__))
+    caller = next(frames, None)
+    return caller if caller and is_users(caller.f_globals) else None
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    """The strings among the constants of some code, and of the comprehensions in it."""
+    if isinstance(value, str):
+        yield value
+    for inner in value if isinstance(value, (tuple, frozenset)) else getattr(value, "co_consts", ()):
+        yield from _strings_in(inner)
 
 
 def _is_importing_library() -> bool:

@@ -44,6 +44,7 @@ _REUSED_FOR = 1.0
 """Seconds for which one look at a file, such as a script that all tasks run, serves the attempts that start."""
 _CLOCK_TICK = 10_000_000
 """A file's times come from a clock that may be this many nanoseconds behind."""
+_MOST_TIED = 10
 _COMPARED = ("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino", "st_mode", "st_uid", "st_gid", "st_nlink")
 
 
@@ -197,9 +198,10 @@ class Reading:
     def _is_new(self, key: str, slack: int = _CLOCK_TICK) -> bool:
         """Whether a file that is not in the snapshot was written since the attempt began."""
         try:
-            return self._began - slack < os.stat(key).st_ctime_ns <= time_ns()
+            status = os.stat(key)
         except OSError:
             return False
+        return S_ISREG(status.st_mode) and self._began - slack < status.st_ctime_ns <= time_ns()
 
     def _is_own_writing(self, key: str, named: References) -> bool:
         """Whether the task wrote an undeclared file that changed during the attempt, although no text shows that.
@@ -396,12 +398,17 @@ def _indexed_directories(loaded: LoadedWorkflow) -> Iterator[str]:
             entries = walk(key)
         except (OSError, PwflowError):
             continue
-        old = [(name, status) for name, status in entries if not status or status.st_ctime_ns <= ctime]
-        stems = {os.path.splitext(name)[0] for name, _ in old} | {name for name, _ in old}
-        new = [name for name, status in entries if status and status.st_ctime_ns > ctime]
-        if new and all(os.path.splitext(name)[0] in stems for name in new):
-            if stamp_directory(key, old, -1)[:2] == (size, mtime):
-                yield key
+        ctimes = {name: status.st_ctime_ns for name, status in entries if status}
+        # An index that is written within one tick of the clock has its file's ctime, but a longer name.
+        tied = sorted((name for name in ctimes if ctimes[name] == ctime), key=len, reverse=True)
+        later = [name for name in ctimes if ctimes[name] > ctime]
+        for count in range(not later, min(len(tied), _MOST_TIED) + 1):
+            new = {*later, *tied[:count]}
+            old = [entry for entry in entries if entry[0] not in new]
+            stems = {os.path.splitext(name)[0] for name, _ in old} | {name for name, _ in old}
+            if all(os.path.splitext(name)[0] in stems for name in new):
+                if stamp_directory(key, old, -1)[:2] == (size, mtime):
+                    yield key
 
 
 def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Freshness) -> None:

@@ -23,7 +23,8 @@ _WRITES = re.compile(
     r"|sink|pdf|png|svg|jpeg|tiff|unlink|rmtree|touch|rename|move|file\.(?:remove|create|rename)|FileLock"
 )
 TARGET_KEYWORD = re.compile(r"(?i)file|file_?name|fname|path|path_or_buf|con|f|fp")
-_LOOKS = re.compile(r"(?:(?:file|dir)\.)?exists|is_?(?:file|dir)")
+LOOKS = re.compile(r"(?:(?:file|dir)[._]|l)?exists?|is_?(?:file|dir|path|folder)|existsSync")
+_MAKES_FOLDER = re.compile(r"mkdir|makedirs|mkpath|dir[._]create|mkdirSync")
 _LISTS = dict.fromkeys(("listdir", "scandir", "iterdir", "readdir", "opendir", "readdirSync"), "/*")
 _LISTS |= dict.fromkeys(("walk", "walkdir", "copytree", "list.dirs"), "/**")
 _CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
@@ -48,10 +49,11 @@ class Facts:
         self.mentioned: list[str] = []  # strings passed to unknown functions, which count only if they are files
         self.written: list[str] = []
         self.looked_for: list[str] = []
+        self.made_folders: list[str] = []
         self.globs: list[str] = []
-        self.listings: list[str] = []  # globs for all that a folder holds
         self.included: list[str] = []  # code of the same language that the same process runs
         self.variables: set[str] = set()
+        self.search_terms: list[str] = []  # its strings, if it goes through the whole environment
         self.assigned: dict[str, Strings] = {}  # the environment variables that it sets
         self.folders: list[str] = []  # the folders that it changes to
         self.commands: list[tuple[str | list[str], str]] = []  # each with its folder
@@ -71,7 +73,7 @@ class Facts:
         if any(each.rstrip("/") == UNKNOWN for each in folders):
             self.globs.append(UNKNOWN + pattern)
         patterns = tuple(each.rstrip("/") + pattern for each in folders if each and UNKNOWN not in each)
-        self.listings += patterns
+        self.globs += patterns
         return patterns
 
     def passed_to(self, function: str, values: Strings, is_target: bool = True) -> None:
@@ -79,8 +81,10 @@ class Facts:
 
         `is_target` says whether the argument stands where a function that writes has its path, and not its data.
         """
-        if _LOOKS.fullmatch(function):
+        if LOOKS.fullmatch(function):
             self.looked_for += values
+        elif _MAKES_FOLDER.fullmatch(function):
+            self.made_folders += values
         elif _CHANGES_STATUS.fullmatch(function):
             self.changes_status = True
         elif _WRITES.fullmatch(function):
@@ -97,6 +101,7 @@ class Facts:
         process.found.changes_status |= self.changes_status
         for name in self.variables:
             process.variable(name)
+        process.search_variables(self.search_terms)
         for name, values in self.assigned.items():
             process.export(name, tuple(filled(process, values)))
         for each in self.in_each_folder(process):
@@ -104,6 +109,8 @@ class Facts:
                 each.write(path)
             for path in filled(each, self.looked_for):
                 each.look_for(path)
+            for path in filled(each, self.made_folders):
+                each.make_folder(path)
             for path in filled(each, self.read):
                 each.mention(path, follow=False)
             for path in filled(each, self.mentioned):
@@ -115,13 +122,9 @@ class Facts:
                 each.read_matches(pattern)
                 if UNKNOWN in pattern:
                     each.may_open(pattern)
-            for path in filled(each, [*self.globs, *self.listings, *self.read]):
+            for path in filled(each, [*self.globs, *self.read]):
                 if path.startswith(UNKNOWN + "/") and path.replace(UNKNOWN, "").isprintable():
                     each.found.in_any_folder.add(re.sub(f"{UNKNOWN}+", "*", path[1:]))
-            for pattern in filled(each, self.listings):
-                # The project's top folder is left out, since it holds all the other scripts too.
-                if not (each.key(pattern) or "*").lstrip("./").startswith("*"):
-                    each.read_matches(pattern)
             for command, folder in self.commands:
                 child = each.child()
                 child.change_folder(next(filled(each, [folder]), UNKNOWN))

@@ -28,6 +28,7 @@ _TOKEN = re.compile(
 _ENVIRONMENT_VARIABLE = re.compile(
     r"""(?:\bENV(?:IRON)?|environ)[\[{]\s*["']?(\w+)|get\(ENV,\s*"(\w+)|process\.env\.(\w+)"""
 )
+_WHOLE_ENVIRONMENT = re.compile(r"Sys\.getenv\(\)|%ENV\b|(?:\bin |keys\()ENV(?:IRON)?\b|\bENV\.(?:each|keys|select)")
 _PERL_MODULE = re.compile(r"(?m)^\s*(?:use|require)\s+([A-Z][\w:]*)")
 _INCLUDES = frozenset(
     "source sys.source debugSource render knit include require require_relative do dofile import".split()
@@ -80,6 +81,8 @@ def facts_in(text: str, file: str, disk: ProjectFiles, language: str = "other") 
         facts.folders.append(disk.parent(file))
     code = re.sub(r"(?m)^\s*#.*", "", text)
     facts.variables.update("".join(names) for names in _ENVIRONMENT_VARIABLE.findall(code))
+    if _WHOLE_ENVIRONMENT.search(code):
+        facts.search_terms += re.findall(r"""["'/]\^?(\w+)""", code)
     facts.imports += [(name.replace("::", "/") + ".pm", (), 0) for name in _PERL_MODULE.findall(code)]
     for listed in re.findall(r"box::use\(([^()]*)\)", code):
         modules = re.findall(r"[\w.]+(?:/[\w.]+)+", listed)
@@ -254,7 +257,7 @@ class _Reader:
             facts.variables.update(names)
             return (*map(value_of, names), *everything[len(first) :])
         if name in ("list.files", "dir", "Sys.glob", "glob"):
-            return self._listed(name, first, named)
+            return self._listed(name, first if plain else (".",), named)
         facts.commands += [(command, ".") for command in named.get("cmd", ())]
         if name in _INCLUDES:
             facts.included += first
@@ -291,5 +294,5 @@ class _Reader:
         else:
             ending = re.search(r"(\w+)\$$", named.get("pattern", ("",))[0])
             pattern = ("/**/*" if "recursive" in named else "/*") + (ending[1] if ending else "")
-            patterns = self.facts.listed(tuple(each for each in named.get("path", first) if each.strip("./")), pattern)
+            patterns = self.facts.listed(named.get("path", first), pattern)
         return tuple(key for each in patterns for key in self._disk.glob(each, self._disk.root)) or (UNKNOWN,)

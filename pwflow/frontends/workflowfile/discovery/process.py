@@ -10,8 +10,9 @@ from functools import cache, cached_property
 from itertools import islice, product
 from typing import Any, NamedTuple, Protocol
 
-from pwflow.model.paths import key_of
+from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.finding import Listings
+from pwflow.remote.variables import variables_sought
 
 UNKNOWN = "\x01"
 """Stands for a piece of text that only the running task knows."""
@@ -89,6 +90,8 @@ _CREDENTIALS = """
     (.*_)?(API|ACCESS|PRIVATE|SSH|GPG|SIGNING|ENCRYPTION|LICENSE|ACCOUNT|APP|MASTER|SESSION|SERVICE|DEPLOY)_KEY
     KRB5CCNAME
 """
+lists_top_folder = re.compile(r"\*\*?|\*\*/\.?\*").fullmatch
+"""Whether a glob gives the whole top folder. Only some of that is data, since the workflow lies there too."""
 is_incidental = re.compile(
     r"(?<![^/])(?:__pycache__|\.ipynb_checkpoints|\.DS_Store|\.nfs\w+|\.[^/]+\.sw.)(?![^/])"
 ).search
@@ -104,6 +107,7 @@ class Process:
         self.found = Findings()
         self.folder = disk.root  # absolute, or with UNKNOWN in it
         self.script_folder = disk.root
+        self.is_waiting = False  # it is in the condition of a loop, where a test for a file only passes the time
         self.constants: dict[str, Strings] = {}  # of the Python modules that it has imported
         self.exported = exported  # the variables set on top of the inherited ones; replaced, never changed in place
 
@@ -131,6 +135,12 @@ class Process:
         elif name not in os.environ:  # the host or the job may set it
             return (UNKNOWN,)
         return (os.environ[name],) if name in os.environ else ()
+
+    def search_variables(self, texts: Iterable[str]) -> None:
+        """Note a pass over the whole environment, by code that has these strings."""
+        for name in filter(affects_result, variables_sought(texts)):
+            if name not in self.exported:
+                self.found.variables.add(name)
 
     def folders_in(self, name: str) -> list[str]:
         """The project's folders in a variable such as PATH."""
@@ -173,10 +183,18 @@ class Process:
 
     def look_for(self, path: str) -> None:
         """Note a path of which only the existence is asked."""
-        if self.disk.notes_circumstances and (key := self.key(path)):
-            self.found.circumstances.add(key)
+        if key := self.key(path):
+            if self.disk.notes_circumstances:
+                self.found.circumstances.add(key)
+            if not self.is_waiting and key[0] != "/" and key.strip("./") and key != INPUT:
+                self.found.tested.add(key)
         elif UNKNOWN in path:
             self.may_open(path)
+
+    def make_folder(self, path: str) -> None:
+        """Note a folder that is made. A test for it only asks whether that is still to be done."""
+        if key := self.key(path):
+            self.found.folders.update([key, *parents_of(key)])
 
     def run(self, path: str, language: str | None = None, arguments: Sequence[str] = ()) -> None:
         """Note a script or a program, and follow it."""
@@ -209,7 +227,8 @@ class Process:
     def read_matches(self, pattern: str) -> None:
         if key := self.pattern_key(pattern):
             self.found.globs.add(key)
-            self.found.files.update(self.disk.glob(pattern, self.folder))
+            if not lists_top_folder(key):
+                self.found.files.update(self.disk.glob(pattern, self.folder))
             if key.endswith("/**"):  # what takes a whole folder takes its hidden files too
                 self.read_matches(pattern + "/.*")
 
@@ -268,6 +287,8 @@ class Findings:
         self.appended: set[str] = set()
         self.circumstances: set[str] = set()
         self.guessed: set[tuple[str, str]] = set()
+        self.tested: set[str] = set()  # the keys of which it asks whether they exist
+        self.folders: set[str] = set()  # those that it makes
         self.filled: set[str] = set()  # globs for the computed names that it writes
         self.in_any_folder: set[str] = set()  # globs for what it reads in a folder whose name it is given
         self.changes_status = self.is_opaque = self.appends_unseen = False
@@ -281,6 +302,8 @@ class Findings:
         self.appended |= other.appended
         self.circumstances |= other.circumstances
         self.guessed |= other.guessed
+        self.tested |= other.tested
+        self.folders |= other.folders
         self.filled |= other.filled
         self.in_any_folder |= other.in_any_folder
         self.changes_status |= other.changes_status

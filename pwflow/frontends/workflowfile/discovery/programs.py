@@ -75,6 +75,9 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
         for option, word in pairwise(arguments):
             if re.fullmatch("-[defhLrswx]", option):
                 process.look_for(word)
+    elif name == "mkdir":
+        for word in _operands(arguments):
+            process.make_folder(word)
     elif name in ("whoami", "logname", "id"):
         process.variable("USER")
     elif name == "mktemp":
@@ -101,7 +104,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     elif name in _WRAPPERS:
         process.found.is_opaque = True
         if name == "find":
-            _read_trees(process, takewhile(lambda word: word[:1] not in "-(!", arguments))
+            _find(process, arguments)
         _wrap(process.child(), name, arguments, stdin)
     elif compiler := _COMPILER.fullmatch(name):
         _compile(process.child(), "tex" if compiler["tex"] else "c", arguments)
@@ -218,12 +221,13 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
         _read_trees(process, arguments if is_recursive else ())
     elif name in ("tar", "unzip"):  # it unpacks, or writes to a pipe
         process.found.is_opaque = True
-    elif name in ("ls", "du") and _operands(arguments) in ([], ["."]):
-        _read_trees(process, ["."])
+    elif name == "du" or (name == "ls" and any(re.match(r"-\w*[ld]", word) for word in arguments)):  # for people
+        if _operands(arguments) in ([], ["."]):
+            process.may_open("./?*")
     elif name == "diff" and any(map(_RECURSIVE.match, arguments)):
         _read_trees(process, _operands(arguments))
-    elif name == "ls" and not any(re.match(r"-\w*[ld]", word) for word in arguments):  # a long one is for people
-        _read_trees(process, _operands(arguments), "/*")
+    elif name == "ls":
+        _read_trees(process, _operands(arguments) or ["."], "/*")
     folder = _value_of("-C", arguments) if name == "tar" else None
     rest = [word for word in arguments if word not in ("-C", folder)] if folder else arguments
     if name == "zip" or (name == "tar" and rest and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*|--create", rest[0])):
@@ -235,13 +239,21 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
         process.mention(word, follow=False)
 
 
+def _find(process: Process, arguments: Sequence[str]) -> None:
+    folders = [*takewhile(lambda word: word[:1] not in "-(!", arguments)] or ["."]
+    names = [word for option, word in pairwise(arguments) if option == "-name"]
+    is_narrowed = names and {"!", "-not", "-prune", "-iname", "-path", "-regex"}.isdisjoint(arguments)
+    for pattern in ["/**/" + name for name in names] if is_narrowed else ["/**"]:
+        _read_trees(process, () if "-delete" in arguments else folders, pattern)
+
+
 def _read_trees(process: Process, words: Iterable[str], pattern: str = "/**") -> None:
-    """Note all files under those of the words that are folders of the project, other than its top."""
+    """Note all files under those of the words that are folders of the project."""
     for word in words:
-        if (key := process.key(word)) and key not in (".", "..") and os.path.isdir(process.disk.path(key)):
-            process.read_matches(glob.escape(word.rstrip("/")) + pattern)
-        elif key in (".", ".."):
+        if (key := process.key(word)) == "..":
             process.may_open(word + "/?*")
+        elif key and os.path.isdir(process.disk.path(key)):
+            process.read_matches(glob.escape(word.rstrip("/")) + pattern)
 
 
 def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:

@@ -8,10 +8,10 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from itertools import repeat, takewhile
+from itertools import filterfalse, repeat, takewhile
 
 from pwflow.frontends.workflowfile.discovery import other_languages
-from pwflow.frontends.workflowfile.discovery.facts import TARGET_KEYWORD, Facts, constant, filled, value_of
+from pwflow.frontends.workflowfile.discovery.facts import LOOKS, TARGET_KEYWORD, Facts, constant, filled, value_of
 from pwflow.frontends.workflowfile.discovery.process import MOST_VALUES, UNKNOWN, Process, ProjectFiles, Strings, joined
 from pwflow.frontends.workflowfile.python.project import find_module, imports_in
 from pwflow.frontends.workflowfile.python.source import parse
@@ -25,8 +25,8 @@ _UNCHANGED = frozenset(
 # The arguments of these are text, even where they spell the name of a file.
 _TEXTUAL = re.compile(
     r"print|write|writelines|writerow|debug|info|warn|warning|error|exception|critical|exit|format|startswith|endswith"
-    r"|r?split|replace|[lr]?strip|append|extend|add|insert|get|dirname|basename|splitext|with_name|with_suffix|mkdir"
-    r"|makedirs|dumps|(?:set_)?(?:title|[xy]label)|.*(?:Error|Exception|Exit|Warning)"
+    r"|r?split|replace|[lr]?strip|append|extend|add|insert|get|dirname|basename|splitext|with_name|with_suffix"
+    r"|dumps|(?:set_)?(?:title|[xy]label)|.*(?:Error|Exception|Exit|Warning)"
 )
 _OUTPUT_NAME = re.compile(r"(?i)-o|-*(?:out|output|log|dest|save)(?:[-_]?(?:file|path|name|to))*")
 _IMPORT_LINE = re.compile(r"(?m)^[ \t]*((?:from +[\w.]+ +)?import +(?:\([^()]*\)|[\w., *]+))")
@@ -177,7 +177,12 @@ class _Reader:
             _qualify_parameters(function)
         for node in nodes:
             self._bind(node)
-        for node in nodes:
+        if any(map(self._goes_through_environ, nodes)):
+            self.facts.search_terms += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+        # A loop that tests for a file only waits for it.
+        tests = (inner for node in nodes if isinstance(node, ast.While) for inner in ast.walk(node.test))
+        waits = {node for node in tests if isinstance(node, ast.Call) and LOOKS.fullmatch(self._name(node.func))}
+        for node in filterfalse(waits.__contains__, nodes):
             try:
                 self._visit(node)
                 if isinstance(node, ast.Name) and not node.col_offset and isinstance(node.ctx, ast.Store):
@@ -228,6 +233,24 @@ class _Reader:
     def _is_environ(self, node: ast.AST) -> bool:
         name = self._name(node)
         return name == "environ" or any(map(self._is_copy_of_environ, self._bound.get(name, ())))
+
+    def _goes_through_environ(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.For | ast.comprehension):
+            whole = node.iter
+            while isinstance(whole, ast.Call) and self._name(whole.func) in (
+                *_UNCHANGED,
+                "keys",
+                "dict",
+                "copy",
+                "set",
+            ):
+                whole = whole.args[0] if whole.args else getattr(whole.func, "value", whole.func)
+            return self._is_environ(whole)
+        if isinstance(node, ast.Call) and re.fullmatch(
+            r"format(_map)?|(safe_)?substitute|filter", self._name(node.func)
+        ):
+            return any(map(self._is_environ, [*node.args, *(keyword.value for keyword in node.keywords)]))
+        return False
 
     def _is_copy_of_environ(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "copy":
@@ -297,8 +320,10 @@ class _Reader:
         elif name in ("remove", "replace") and owner and self._name(owner) == "os":
             for argument in arguments:
                 facts.write(self._values(argument))
-        elif name in ("exists", "is_file", "is_dir") and owner and not arguments:
+        elif name in ("exists", "is_file", "is_dir", "mkdir") and owner and not arguments:
             facts.passed_to(name, self._values(owner))
+        elif name in ("listdir", "scandir") and not arguments:
+            facts.passed_to(name, (".",))
         elif name in ("getuser", "getlogin"):
             facts.variables.add("USER")
         elif name in ("add_argument", "add_option", "option") and "default" in keywords:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -41,7 +42,7 @@ class References(NamedTuple):
     files: frozenset[str]  # keys of the project's paths that it may read, whether or not they exist now
     written: frozenset[str]  # those that it plainly writes, appends to or removes
     variables: frozenset[str]  # the inherited variables that it names, if they can affect a result
-    globs: frozenset[str] = frozenset()  # patterns, as keys, whose matches it reads
+    globs: frozenset[str] = frozenset()  # patterns, as keys, whose matches it reads or tests for
     changes_status: bool = False  # it runs chmod, ln or the like, which move the ctime of a file
     runs: frozenset[Invocation] = frozenset()  # how it starts `INPUT` as a script, for `Scanner.script`
     appended: frozenset[str] = frozenset()  # those of `written` that it appends to
@@ -118,9 +119,11 @@ class Scanner:
         found = process.found
         files = frozenset(self._disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
-        globs, runs, appended = frozenset(found.globs), frozenset(found.runs), frozenset(found.appended)
+        runs, appended = frozenset(found.runs), frozenset(found.appended)
+        # A glob with one possible match tells whether that exists, even if it is a folder.
+        globs = frozenset([*found.globs, *map(glob.escape, found.tested - found.folders - found.written)])
         rest = (
-            found.is_opaque or any(starmap(_may_overlap, product(found.filled, globs))),
+            found.is_opaque or any(starmap(_may_overlap, product(found.filled, found.globs))),
             found.appends_unseen,
             frozenset(found.circumstances),
             frozenset(found.guessed),

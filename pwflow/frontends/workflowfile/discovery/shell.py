@@ -199,7 +199,7 @@ class _Parser(ScriptScanner):
         start = self.at
         super().parameter(in_quotes, slots)
         if found := _BRACED.match(self.text, start, self.at):
-            operator = {"#": "length", "!": "indirect"}.get(found[1], found[3])
+            operator = {"#": "length", "!": "names" if found[3] in ("@", "*") else "indirect"}.get(found[1], found[3])
             operand = self._pieces(found.end(), self.at - 1)
             self._expansions[start] = self.at, Parameter(found[2], False, operator, operand)
 
@@ -257,6 +257,7 @@ class _Parser(ScriptScanner):
 
 _DECLARERS = frozenset("export declare local readonly typeset".split())
 _SYNTAX = frozenset("! { } then while until do done time -p coproc".split())
+_LISTS_VARIABLES = ("env", "env -0", "printenv", "set", "export", "export -p", "compgen -e", "compgen -v")
 _BRACES = re.compile(r"\{(?:([^{},]*(?:,[^{},]*)+)|(\d{1,9})\.\.(\d{1,9}))\}")
 _GLOB = re.compile(r"[*?]|\[.+\]")
 _MOST_TURNS = 30
@@ -310,7 +311,7 @@ class Shell:
                 index, source = end, None
             elif self._process.languages.may_go_on():
                 argv = self._command(command, source)
-                source = argv if command.is_piped else None
+                source = (source if argv == ["sort"] else argv) if command.is_piped else None
 
     def _loop(self, head: ShellCommand, body: list[ShellCommand]) -> None:
         words = self._command(ShellCommand("echo", *head.words[3:]), None)[1:] if head.words[2:] else self._arguments
@@ -376,6 +377,8 @@ class Shell:
             texts.append(" ".join(source[1:]).replace("\\n", "\n"))
         elif source and source[0] == "cat":
             paths += source[1:]
+        elif source and " ".join(source) in _LISTS_VARIABLES:
+            process.search_variables(argv)
         for operator, word in command.redirections:
             for text in self._expand(word, split=False):
                 if operator == "<<<":
@@ -393,6 +396,8 @@ class Shell:
     def _start(self, argv: list[str], stdin: str | None) -> None:
         process = self._process
         name, *arguments = argv
+        if name in ("while", "until", "do"):
+            process.is_waiting = name != "do"
         if name in _SYNTAX:
             return
         if name in ("if", "case", "elif", "else", "fi", "esac"):
@@ -551,6 +556,9 @@ class Shell:
 
     def _parameter(self, parameter: Parameter) -> Strings:
         name, _, operator, word = parameter
+        if operator == "names":
+            self._process.search_variables([name])
+            return (UNKNOWN,)
         values = self._value(name)
         if not operator:
             return values

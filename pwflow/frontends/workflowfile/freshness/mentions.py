@@ -6,6 +6,7 @@ is scanned once for all the tasks of a rule where that is possible. What is foun
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -13,11 +14,11 @@ from copy import copy
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from time import time_ns
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_path, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import Declaration, ScriptCommand, fill
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -46,6 +47,15 @@ def names_nothing(named: References) -> bool:
     return not (named.files or named.written or named.variables or named.globs or named.appended)
 
 
+class _RulePattern(NamedTuple):
+    """What a rule's text names. The three lists hold what varies with its wildcards."""
+
+    fixed: References
+    words: list[str]  # it may read these
+    paths: list[str]  # those of the words that are paths, whatever the wildcards are
+    written: list[str]
+
+
 class Mentions:
     """What the text of each task names."""
 
@@ -60,8 +70,7 @@ class Mentions:
         """The declarations whose command is known to name nothing, whatever a task's wildcards are."""
         self._by_text: dict[object, References] = {}
         self._by_rule: dict[Declaration, References] = {}
-        self._patterns: dict[Declaration, tuple[References, list[str], list[str]] | None] = {}
-        """For each rule, what `_scan_pattern` gave."""
+        self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
@@ -78,10 +87,15 @@ class Mentions:
         runs = named.runs
         if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
             filled = {key.replace(INPUT, path) for key in beside for path in task.reads[: len(task.input)]}
-            named = named._replace(files=named.files.difference(beside).union(filter(self._is_there, filled)))
+            filled = filled if len(task.input) <= LONG_LIST else set(filter(self._is_there, filled))
+            named = named._replace(files=named.files.difference(beside).union(filled))
         for piece in pieces_of(task.reads):
             if scripts := self._long_lists.get(piece, partial(self._in_scripts, runs), runs):
                 named = self._join([named, scripts])
+        if beside := [pattern for pattern in named.globs if INPUT in pattern]:
+            inputs = [*map(glob.escape, task.reads[: min(len(task.input), LONG_LIST)])]
+            filled = {pattern.replace(INPUT, path) for pattern in beside for path in inputs}
+            named = named._replace(globs=named.globs.difference(beside).union(filled))
         if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
             named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
@@ -125,14 +139,17 @@ class Mentions:
         pattern = self._patterns[declaration]
         if pattern is None:
             return self._scan(task) or NOTHING
-        fixed, files, written = pattern
-        if not (files or written):
+        fixed, words, paths, written = pattern
+        if not (words or written):
             self._by_rule[declaration] = fixed
             return self._note_shared(declaration, fixed)
-        if any(map(self._is_there, self._filled(files, wildcards))):
+        if any(map(self._is_there, self._filled(words, wildcards))):
             return self._scan(task) or NOTHING
         written, appended = self._filled(written, wildcards), self._filled([*fixed.appended], wildcards)
-        return self._join([fixed._replace(written=fixed.written.union(written), appended=frozenset(appended))])
+        files = fixed.files.union(self._filled(paths, wildcards))  # missing now, but one that appears is a change
+        return self._join(
+            [fixed._replace(files=files, written=fixed.written.union(written), appended=frozenset(appended))]
+        )
 
     def _note_shared(self, declaration: Declaration, named: References) -> References:
         if type(declaration.run) is str and names_nothing(named):
@@ -143,11 +160,8 @@ class Mentions:
         values = list(wildcards.values())
         return [key_of(_WILDCARD.sub(lambda found: values[int(found[1])], text), self._plan.root) for text in patterns]
 
-    def _scan_pattern(self, task: Task) -> tuple[References, list[str], list[str]] | None:
-        """What the rule names whatever its wildcards are, then the read and the written paths that hold one.
-
-        Each wildcard is tried as a plain word and as a file's name. None if such text cannot stand in its place.
-        """
+    def _scan_pattern(self, task: Task) -> _RulePattern | None:
+        """Try each wildcard as a plain word and as a file's name. None if such text cannot stand in its place."""
         scans = []
         for ending in ("", ".x"):
             probe = copy(task)
@@ -163,7 +177,8 @@ class Mentions:
             return None
         files, written = set(filter(varies, named.files)), set(filter(varies, named.written))
         fixed = named._replace(files=named.files - files, written=named.written - written)
-        return self._join([fixed]), list(files), list(written)
+        paths = files & (scans[0] or NOTHING).files
+        return _RulePattern(self._join([fixed]), list(files), list(paths), list(written))
 
     def _scan(self, task: Task) -> References | None:
         """Returns None if the command cannot be filled in, which validation reports."""
@@ -227,7 +242,7 @@ class Mentions:
             frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
             frozenset().union(*variables),
-            frozenset(key for keys in globs for key in keys if INPUT not in key and OUTPUT not in key),
+            frozenset(key for keys in globs for key in keys if OUTPUT not in key),
             any(changes_status),
             frozenset().union(*runs),
             frozenset(key for keys in appended for key in keys if INPUT not in key and OUTPUT not in key),
@@ -245,9 +260,8 @@ class Mentions:
         """`name` is a key, or a variable with its `$`. A file in `after`, and the task's checkpoint, never count."""
         properties = task.declaration.properties
         if name.startswith("$"):
-            return any(
-                fnmatchcase(name, "$" + entry[1:].strip("{}")) for entry in properties.untracked if entry[:1] == "$"
-            )
+            entries = [entry[1:].strip("{}") for entry in properties.untracked if entry[:1] == "$"]
+            return any(fnmatchcase(name[1:], entry) for entry in entries)
         if not (properties.untracked or properties.after or properties.checkpoint):
             return False
         if self._left_out[0] is not task:

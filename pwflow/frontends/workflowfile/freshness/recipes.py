@@ -48,6 +48,7 @@ class Recipes:
     def __init__(self, plan: Plan, settings: Settings, templates: Templates) -> None:
         self._plan = plan
         self._settings = settings
+        self.hosts_file = settings.hosts
         self.templates = templates
         self._root = root = plan.root
         self.plain = None if settings.software or settings.container_rules else DEFAULTS

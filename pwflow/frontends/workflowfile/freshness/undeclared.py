@@ -7,23 +7,27 @@ reader then waits for that task. Its "absent" has, as digests, the missing files
 
 from __future__ import annotations
 
+import fnmatch
+import glob
 import os
+import re
 from collections.abc import Collection, Iterable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from pwflow.config.settings import SETTINGS_FILES
 from pwflow.frontends.workflowfile.commands.filling import filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
-from pwflow.frontends.workflowfile.discovery.process import is_incidental
+from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
 from pwflow.frontends.workflowfile.discovery.scanner import References
-from pwflow.frontends.workflowfile.freshness.mentions import LOG, Mentions, strings_in
+from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
-from pwflow.model.paths import parents_of
+from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.stamps import digest
-from pwflow.remote.finding import Listings
+from pwflow.remote.finding import Listings, is_set_aside
 from pwflow.state.records import Input, Records, Success
 
 
@@ -111,14 +115,37 @@ class Undeclared:
         return token
 
     def value(self, variable: str) -> str:
+        """A digest of a variable's value or, for a pattern such as `APP_*`, of the names that fit."""
+        if "*" in variable:
+            return digest(str(sorted(filter(affects_result, fnmatch.filter(os.environ, variable)))))
         value = os.environ.get(variable)
         return "" if value is None else digest(self._recipes.portable(value))
 
     def sources_matching(self, pattern: str) -> list[str]:
         """The matches of a glob, without the outputs of tasks, which come and go during a build."""
-        paths = [path for path in self._listings.glob(pattern) if not is_incidental(path)]
-        producers, knows = self._plan.producers, self._records.knows
-        return [path for path in paths if not (producers.get(path) or knows(path) or self.is_written(path))]
+        paths = [*filter(self._is_source, self._listings.glob(pattern))]
+        return [*filter(self._is_data, paths)] if lists_top_folder(pattern) else paths
+
+    def _is_source(self, key: str) -> bool:
+        is_output = self._plan.producers.get(key) or self._records.knows(key)
+        return not (is_output or is_incidental(key) or self.is_written(key))
+
+    def _is_data(self, key: str) -> bool:
+        """False for what the top folder holds for pwflow's sake: the workflow, logs, and folders for outputs."""
+        if os.path.isdir(key):
+            inside = (f"{folder}/{name}" for folder, _, names in os.walk(key) for name in names)
+            return key != ".git" and any(self._is_source(path) and self._is_data(path) for path in inside)
+        if key in self._own_files or is_set_aside(key) or re.search(NAMED_LIKE_LOG, key):
+            return False
+        try:
+            return not any(os.path.samestat(os.stat(key), os.fstat(stream)) for stream in (1, 2))
+        except OSError:
+            return True
+
+    @cached_property
+    def _own_files(self) -> set[str]:
+        paths = [*self._plan.registry.sources, *SETTINGS_FILES, self._recipes.hosts_file]
+        return {key_of(path, self._plan.root) for path in paths if path}
 
     def _matches(self, pattern: str) -> str:
         return digest(str(self.sources_matching(pattern)))
@@ -173,14 +200,18 @@ class Undeclared:
         inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
         globs = [pattern for pattern in globs if not pattern.startswith(inside)]
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
-        values = self.only_values(task, files, variables) if files else set()
+        # A test for a missing file is a glob without wildcards, and its name may be as secret as any other.
+        paths = files + [pattern for pattern in globs if not glob.has_magic(pattern)]
+        values = self.only_values(task, paths, variables) if paths else set()
         if absent := sorted({*absent, *map(concealed, values)}):
             value["absent"] = absent
         if files := [key for key in files if key not in values]:
             value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in files]
             if links := {link: key for key in files for link in sorted(self._mentions.links.get(key, ()))}:
                 value["links"] = links
-        if patterns := [pattern for pattern in sorted(globs) if not self._mentions.is_untracked(task, pattern)]:
+        if patterns := [
+            pattern for pattern in sorted({*globs} - values) if not self._mentions.is_untracked(task, pattern)
+        ]:
             value["globs"] = {pattern: self._matches(pattern) for pattern in patterns}
         if names := [name for name in sorted(variables) if self.counts_variable(task, name)]:
             value["variables"] = {name: self.value(name) for name in names}

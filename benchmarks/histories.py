@@ -29,6 +29,7 @@ from tests.frontends.workflowfile.random_graphs import (
     ORDER,
     SAMPLED,
     SHELL_SCRIPTS,
+    TESTED,
     VARIABLES,
     Graph,
     Missing,
@@ -266,7 +267,7 @@ class History:
 
     def _change_folder(self) -> None:
         """Add a file to a directory input or to what a glob matches, or take that file away again."""
-        path = self.random.choice([FOLDER + "sub/more", "conf/more.yml"])
+        path = self.random.choice([FOLDER + "sub/more", TESTED])
         if self.graph.sources.pop(path, None):
             (self.root / path).unlink()
             self._tell("take away", path)

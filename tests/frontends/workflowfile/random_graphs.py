@@ -21,6 +21,8 @@ LOG = "shared.log"
 VARIABLES = ("GENOME", "DEPTH")
 CONFIGS = ("conf/a.yml", "conf/b.yml")
 PATTERN = "conf/*.yml"
+TESTED = "conf/more.yml"
+"""A file that comes and goes. A task that uses it only asks whether it is there."""
 # A script may use only those after it, and configs and variables.
 SHELL_SCRIPTS = ("bin/first.sh", "bin/second.sh")
 MODULES = ("top.py", "middle.py", "pkg/bottom.py")
@@ -92,7 +94,10 @@ class Use(NamedTuple):
         """A word that expands to its text."""
         name = self.name
         if name in VARIABLES:
-            return self.pick(f"${name}", f'"${{{name}:-none}}"', f"$(printenv {name})")
+            search = f"$(env | grep ^{name}= | cut -d= -f2)"
+            return self.pick(f"${name}", f'"${{{name}:-none}}"', f"$(printenv {name})", search)
+        if name == TESTED:
+            return self.pick(f"$(if [ -f {name} ]; then echo y; fi)", f"$(test ! -e {name} || echo y)")
         folder, _, base = name.rpartition("/")
         if name in SHELL_SCRIPTS:
             return self.pick(f"$(bash {name})", f"$(./{name})", f"$(. {name})", f"$(PATH=$PWD/bin:$PATH; {base})")
@@ -108,7 +113,10 @@ class Use(NamedTuple):
         """A statement that adds its text to `text`."""
         name = self.name
         if name in VARIABLES:
-            return "text += " + self.pick(f"os.environ['{name}']", f"os.getenv('{name}')")
+            search = f"''.join(v for k, v in os.environ.items() if k.startswith('{name}'))"
+            return "text += " + self.pick(f"os.environ['{name}']", f"os.getenv('{name}')", search)
+        if name == TESTED:
+            return f"text += 'y' * os.path.{self.pick('exists', 'isfile')}('{name}')"
         if name in SHELL_SCRIPTS:
             return f"text += sh('bash {name}', capture=True).rstrip()"
         if name in MODULES:
@@ -275,7 +283,7 @@ class Graph:
         return random.choice(paths)
 
     def some_use(self, step, index):
-        names = [*VARIABLES, *CONFIGS, *SHELL_SCRIPTS, self.random.choice(MODULES)]
+        names = [*VARIABLES, *CONFIGS, TESTED, *SHELL_SCRIPTS, self.random.choice(MODULES)]
         names += [ORDER, ORDER, *MODULES] if step.is_python else [PATTERN, SHELL_SCRIPTS[0]]
         made = [file_of(other.outputs[0]) for other in self.steps[:index] if not other.temp]
         if made and not step.is_python:  # an action's own reads are seen only once it runs
@@ -375,6 +383,8 @@ class Graph:
             return self.variables[name]
         if name == ORDER:
             return "".join(self.columns)
+        if name == TESTED:
+            return "y" * (name in self._present("conf/"))
         if name == PATTERN:
-            return "".join(map(self._used, self._present("conf/")))
+            return "".join(self.expected(path).rstrip("\n") for path in self._present("conf/"))
         return self.expected(name).rstrip("\n") + "".join(self._used(use.name) for use in self.scripts.get(name, ()))

@@ -157,7 +157,7 @@ def test_each_environment_variable_is_listed():
     used |= {"MAKEFLAGS", "GNUMAKEFLAGS", "MAKEFILES"}
     set_by_programs = (
         r"(SLURMD?|PBS|LSB|SGE|PE)_\w+|PE|QUEUE|SSH_CONNECTION|PATH|(OLD)?PWD|SHELL|KUBERNETES_SERVICE_HOST"
-        r"|PWFLOW_(DISPATCHER|JOB|JOIN_AS|SUBMAKE|RULES|INPUT_?|POD|POD_IMAGE)|STORAGE_EMULATOR_HOST"
+        r"|PWFLOW_(DISPATCHER|JOB|JOIN_AS|SUBMAKE|RULES|REQUESTS|INPUT_?|POD|POD_IMAGE)|STORAGE_EMULATOR_HOST"
     )
     for_users = {name for name in used if not re.fullmatch(set_by_programs, name)}
     assert listed("settings.md#Environment variables", "Variable") == for_users

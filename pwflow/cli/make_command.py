@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -16,7 +16,7 @@ from pwflow.cli.config import COMMAND_LINE, DEFAULT, load_settings, show_config
 from pwflow.cluster.choice import cluster_for, has_other_machines
 from pwflow.config.settings import Settings, names_hosts_file
 from pwflow.errors import PwflowError
-from pwflow.frontends.makefile import DISPATCHER, MAKE_PROGRAMS, OVERRIDES, SUBMAKE
+from pwflow.frontends.makefile import DISPATCHER, MAKE_PROGRAMS, OVERRIDES, REQUESTS, SUBMAKE
 from pwflow.frontends.makefile.commands import find_program
 from pwflow.frontends.makefile.context import Dispatch, MakeContext, directory_to_announce
 from pwflow.frontends.makefile.loading import LoadedMakefiles, version_text
@@ -28,7 +28,6 @@ from pwflow.remote.machine import is_nested, own_job, usable_cores
 
 if TYPE_CHECKING:
     from pwflow.cluster.spec import Cluster
-    from pwflow.model.resources import Request
     from pwflow.state.terminal import Terminal
 
 _FAILED = 2
@@ -165,7 +164,6 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
             return status
     cluster, is_limited = _cluster(settings, options, has_own_jobs) if request.mode == "run" else (None, False)
     dispatch = _dispatch(cluster, is_limited, settings, options, after_jobs.leaving) if cluster else None
-    dry_run = partial(_dry_run, cluster, settings) if cluster and options.dry else None
     context = MakeContext(program, printer, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import show_listing
@@ -178,7 +176,10 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
     context.settle_directory(options)
     context.join_jobserver(options, has_own_jobs)
     try:
-        return make(context, options, Hooks(after_jobs.check, _describe, dry_run))
+        hooks = Hooks(after_jobs.check, _describe)
+        if options.dry and (cluster or REQUESTS in os.environ):
+            return _dry_run(cluster, settings, partial(make, context, options), hooks)
+        return make(context, options, hooks)
     except KeyboardInterrupt as interrupt:
         if name != "pwflow" or level:  # a make is expected to die of the signal, not to report it
             number = getattr(interrupt, "signal", signal.SIGINT)
@@ -304,18 +305,12 @@ def _cluster(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> tu
     return cluster, is_limited
 
 
-def _dry_run(cluster: Cluster, settings: Settings, build: MakeBuild) -> int:
-    """Prints the recipes as -n does, and then warns of those that the cluster could not run."""
-    from pwflow.cli.unmet_requests import warn_of_unmet
+def _dry_run(cluster: Cluster | None, settings: Settings, make_with: Callable[[Hooks], int], hooks: Hooks) -> int:
+    """-n on a cluster, which only the make that names it knows. It warns of the recipes that could not run there."""
+    from pwflow.cli.unmet_requests import checking_makes, make_and_note
 
-    jobs = build.remaker.asking = []
-    status = build.make_goals()
-    asking: dict[Request, list[str]] = {}
-    for job in jobs:
-        if job.properties and job.commands:
-            asking.setdefault(job.properties.request, []).append(to_system(job.target.name))
-    warn_of_unmet(asking, settings, cluster)
-    return status
+    with checking_makes(cluster, settings) if cluster else nullcontext():
+        return make_with(hooks._replace(instead_of_goals=make_and_note))
 
 
 def _dispatch(

@@ -34,6 +34,21 @@ def test_a_makefiles_dry_run_names_what_no_host_or_pool_can_run(project):
     assert project.run("-n", "-j2").err == ""  # on one machine, such a recipe runs alone
 
 
+def test_a_dry_run_warns_once_for_all_nested_makes(project):
+    wide = "# pwflow: cores=16\nwide:\n\ttouch $@\n"
+    calls = "all: wide on_a_host\n\t$(MAKE) -C a\n\tcd a && $(MAKE) -j2 -C b | cat\n"
+    project.write("Makefile", f"{calls}# pwflow: cores=2\non_a_host:\n\t$(MAKE) -C c\n{wide}")
+    for folder in ("a", "c"):
+        project.write(f"{folder}/Makefile", wide)
+    project.write("a/b/Makefile", f"all: wide big\n# pwflow: gpus=1\nbig:\n\ttouch $@\n{wide}")
+    project.write("hosts.yml", "hosts: [localhost 4 gpus=0]")
+    run = project.run("-n", "-j", "hosts.yml", env={"TMPDIR": str(project.scratch)})
+    wide, big = run.err.splitlines()
+    assert "wide and 2 other tasks would fail: no host can run it: it asks for 16 cores" in wide
+    assert "warning: a/b/big would fail: no host can run it" in big
+    assert not list(project.scratch.glob("pwflow-requests-*"))
+
+
 @pytest.mark.parametrize(
     ("properties", "at_once"),
     [

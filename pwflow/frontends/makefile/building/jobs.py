@@ -9,6 +9,7 @@ from shlex import join
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pwflow.errors import Place, show_place
+from pwflow.frontends.makefile import REQUESTS
 from pwflow.frontends.makefile.commands import STANDARD_SHELL, Environment, arguments_for, isolated, leave_out_state
 from pwflow.frontends.makefile.expansion import Scope
 from pwflow.frontends.makefile.options import MakeOptions
@@ -149,6 +150,8 @@ class JobExpander:
             if any(command.argv for command in job.commands):
                 job.environment, job.given = expander.exports.environment()
                 self._isolate_makes(job)
+                if job.properties:  # such a job runs on a host, where a nested make has no cluster
+                    job.environment.pop(REQUESTS.encode(), None)
                 if any("zip" in text for text in expanded) and _only_fills_zips(expanded):
                     leave_out_state(job.environment, b"ZIPOPT")
         except BaseException:

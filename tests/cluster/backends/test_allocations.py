@@ -94,6 +94,23 @@ printf '    exec_vnode = (a:ncpus=8:mem=1048576kb:ngpus=1)+(a:ncpus=8:mem=1gb)+(
     assert [spec[:4] for spec in hosts] == [("a.org", 16, 2 << 30, 1), ("b.org", 4, None, 0)]
 
 
+@pytest.mark.parametrize(("chunk", "ncpus"), [("ncpus=8", "8"), ("ncpus=8:ompthreads=1", "1")])
+def test_a_task_may_use_all_the_chunks_that_pbs_pro_has_put_on_one_node(project, chunk, ncpus):
+    here = os.uname().nodename
+    attributes = {
+        "job_state": "R",
+        "exec_host": "+".join(f"{here}/{number}*8" for number in range(4)),
+        "exec_vnode": "+\n\t".join([f"({here}:ncpus=8)"] * 4),
+        "Resource_List.select": f"4:{chunk}",
+    }
+    project.write("listing", "Job Id: 7.server\n" + "".join(f"    {k} = {v}\n" for k, v in attributes.items()))
+    project.write("../scratch/qstat", '#!/bin/sh\n[ "$*" = "-f 7.server" ] && cat listing').chmod(0o755)
+    project.write("nodes", f"{here}\n" * 4)
+    project.workflow('file("out", run="echo $PWFLOW_CORES > {output}", cores=32)')
+    project.run(env=PBS | {"NCPUS": ncpus, "PATH": f"{project.scratch}:{project.env['PATH']}"})
+    assert project.read("out") == "32\n"
+
+
 def test_an_htcondor_job_has_its_slot(allocation):
     job = {"_CONDOR_JOB_AD": "nodes", "_CONDOR_MACHINE_AD": "nodes"}
     [spec] = allocation(job, "ClusterId = 7\nProcId = 2\nTotalCpus = 64\nCpus = 2\nMemory = 512\n")

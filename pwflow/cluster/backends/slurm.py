@@ -63,7 +63,7 @@ _PHASES: dict[str, JobPhase] = {  # every other state is that of a job that has 
 _NEVER_STARTS = re.compile(
     r"Partition(Config|TimeLimit)|BadConstraints|\w+NotAllowed|DependencyNeverSatisfied|Invalid(Account|QOS)"
     r"|(Assoc|QOS)Max\w*Per(Job|Node)(Limit)?|QOSMin\w+|MaxMemPerLimit|launch.failed.*"
-    r"|.*(can't|not permitted to) use this partition.*|Reservation.*[dD]eleted.*"
+    r"|.*(can't|permitted to) use this partition.*|Reservation.*[dD]eleted.*"
 )
 
 

@@ -5,7 +5,7 @@ from math import inf
 
 import pytest
 
-from pwflow.cluster.backends.slurm import expand_counts, read_grant, seconds_in
+from pwflow.cluster.backends.slurm import expand_counts, job_statuses, read_grant, seconds_in
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
@@ -151,6 +151,29 @@ def test_what_scontrol_says_of_one_task_of_an_array(gres, gpus):
     record = "JobId={} ArrayJobId=7 JobName=x\n   JobState={} Reason=None\n     Nodes={} CPU_IDs=0-3,8 Mem=0 {}\n\n"
     text = record.format(70, "COMPLETED", "other", "") + record.format(7, "RUNNING", "n[1-2]", gres)
     assert [spec[:4] for spec in read_grant(text, "7")] == [("n1", 5, None, gpus), ("n2", 5, None, gpus)]
+
+
+@pytest.mark.parametrize(
+    ("reason", "phase"),
+    [
+        ("InvalidAccount", "stuck"),
+        ("InvalidQOS", "stuck"),
+        ("MaxMemPerLimit", "stuck"),
+        ("Reservation nightly was deleted", "stuck"),
+        ("Job's QOS not permitted to use this partition (main allows high not normal)", "stuck"),
+        ("uid 2000 not in group permitted to use this partition (main). groups allowed: root", "stuck"),
+        ("QOSMaxJobsPerUserLimit", "queued"),
+        ("Reservation", "queued"),
+        ("ReqNodeNotAvail, Reserved for maintenance", "queued"),
+    ],
+)
+def test_squeue_is_asked_only_for_the_users_jobs_and_its_reasons_are_judged(tmp_path, monkeypatch, reason, phase):
+    (tmp_path / "squeue").write_text(f'#!/bin/sh\necho "$@" > $0.asked; echo "7|PENDING|1:00|1:00|main|{reason}"')
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    waiting, gone = job_statuses(["7", "8"]).values()
+    assert (waiting.phase, gone.phase) == (phase, "ended") and reason in waiting.detail
+    assert f"--user={os.getuid()}" in (tmp_path / "squeue.asked").read_text().split()
 
 
 def test_time_left():

@@ -14,6 +14,7 @@ NodeName=node3 CPUs=4 CoresPerSocket=4 ThreadsPerCore=2 RealMemory=2000
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=short Nodes=ALL MaxTime=2 MaxNodes=2
 PartitionName=closed Nodes=ALL AllowAccounts=others
+PartitionName=later Nodes=ALL State=DOWN
 """
 POOL = ("-j", "hosts.yml", "--heartbeat", "0.5")
 QUICK_TO_RETRY = ("-j", "hosts.yml", "--heartbeat", "0.05")
@@ -67,6 +68,15 @@ def test_a_job_that_can_never_start(project, keys, message):
     # Slurm gives either reason for too many nodes, and the second also while nodes are down.
     env = with_stand_in(project, "squeue", '/usr/bin/squeue "$@" | sed s/PartitionConfig/PartitionNodeLimit/')
     assert re.search(f"no host is left.*\n.*({message})", project.run(*QUICK_TO_RETRY, env=env, status=2).err)
+
+
+def test_a_queued_job_whose_partition_is_closed_to_the_users_group(project, slurm):
+    project.write("hosts.yml", "slurm: {partition: later}")
+    project.workflow(held(1))
+    run = project.start(*QUICK_TO_RETRY)
+    wait_for(lambda: "PartitionDown" in run.err)
+    slurm.administer("scontrol", "update", "PartitionName=later", "AllowGroups=root", "State=UP")
+    assert re.search("no host is left.*\n.*permitted to use this partition", run.wait(2).err)
 
 
 def test_a_pool_outlasts_timeouts_and_cancels_a_job_whose_id_was_lost(project, slurm):

@@ -41,6 +41,7 @@ def test_jobs_may_name_a_hosts_file(jobs):
         ({"jobs": 2.5}, "not a whole number"),
         ({"jobs": 2, "hosts": "h"}, "not both"),
         ({"heartbeat": 0}, "longer than 0"),
+        ({"heartbeat": "0.000001"}, "the least is 0.05 seconds"),
         ({"grace": "soon"}, "not a duration"),
         ({"on_failure": "contnue"}, "did you mean 'continue'"),
         ({"limit": {"a": -1}}, "for 'a'"),

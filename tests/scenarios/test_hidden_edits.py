@@ -192,6 +192,13 @@ def test_a_source_that_is_edited_after_it_was_read_gets_another_pass_unless_that
     assert (project.read("late"), project.read("setups")) == (result, "\n")
 
 
+def test_a_task_that_edits_its_own_input_runs_once(project):
+    project.workflow('file("out", "src", "echo more >> {input}; cp {input} {output}")')
+    project.write("src")
+    assert [project.run().ran for _ in range(2)] == [["out"], []]
+    assert project.files() == ["out", "src"]
+
+
 def test_a_task_that_keeps_changing_what_another_has_read_is_an_error(project):
     project.workflow("""
         file("early", "src", "cp {input} {output}")

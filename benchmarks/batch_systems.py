@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.checkout import CHECKOUT
 from tests.testbed import debian13
 
-SLURM = ("allocation", "cancelled_jobs", "example", "joining", "makefiles", "pools", "slurm_sites")
+SLURM = ("allocation", "cancelled_jobs", "example", "joining", "lingering", "makefiles", "mpi", "pools", "slurm_sites")
 FILES = {"slurm": [f"test_{name}.py" for name in SLURM], "condor": ["condor_checks.py"]}
 
 

@@ -25,6 +25,7 @@ def results(project, outputs):
 def test_a_test_for_a_file_is_made_again_when_the_file_comes_or_goes(project):
     need("Rscript", apt="r-base-core")
     project.write("ask.py", 'import os; print(os.path.isfile("in.flag"))')
+    project.write("ask.pl", 'print -e "in.flag" ? "True" : "False"')
     project.write("ask.R", 'cat(if (file.exists("in.flag")) "True" else "False")')
     outputs = declare(
         project,
@@ -32,6 +33,7 @@ def test_a_test_for_a_file_is_made_again_when_the_file_comes_or_goes(project):
             '"if [ -f in.flag ]; then echo True; else echo False; fi > {output}"',
             '"(test -e {input}.flag && echo True || echo False) > {output}"',
             '"python3 ask.py > {output}"',
+            '"perl ask.pl > {output}"',
             '"Rscript ask.R > {output}"',
             WRITE.format('os.path.exists("IN.FLAG".lower())'),
             WRITE.format('pathlib.Path("IN.FLAG".lower()).is_file()'),
@@ -45,13 +47,24 @@ def test_a_test_for_a_file_is_made_again_when_the_file_comes_or_goes(project):
         assert project.run().ran == []
 
 
-def test_a_test_for_a_folder_that_a_wildcard_names_counts_for_its_own_task(project):
-    project.workflow("""
-        rule("{id}.txt", [], "if [ -d extra/{id} ]; then echo yes; fi > {output}")
+@pytest.mark.parametrize(
+    "run",
+    [
+        '"if [ -d extra/{id} ]; then echo yes; fi > {output}"',
+        '"ls extra/{id} > {output} || true"',
+        '"(cd extra/{id} && cat yes) > {output} || true"',
+        WRITE.format(r'"yes\n" * os.path.isdir("extra/" + t.wildcards.id)'),
+    ],
+    ids=["test", "ls", "cd", "action"],
+)
+def test_a_folder_that_a_wildcard_names_counts_for_its_own_task_once_it_appears(project, run):
+    project.workflow(f"""
+        import os
+        rule("{{id}}.txt", [], {run})
         task("default", ["a.txt", "b.txt"])
     """)
     project.run()
-    (project / "extra/b").mkdir(parents=True)
+    project.write("extra/b/yes", "yes\n")
     assert project.run().ran == ["b.txt"]
     assert project.read("b.txt") == "yes\n"
 
@@ -90,14 +103,57 @@ def test_a_test_before_making_something_or_while_waiting_for_it_does_not_count(p
     assert project.run("-n").reasons == {}
 
 
-def test_the_name_of_a_missing_file_that_comes_from_a_variable_is_not_stored(project):
+def test_the_name_of_a_missing_path_that_comes_from_a_variable_is_not_stored(project):
     project.env["WHICH"] = "sesame-street"
-    declare(project, ['"if [ -e $WHICH ]; then echo yes; fi > {output}"'])
+    outputs = declare(project, ['"if [ -e $WHICH ]; then echo yes; fi > {output}"', '"ls $WHICH > {output} || true"'])
     project.run()
     assert "sesame" not in project.read(".pwflow/journal")
-    project.write("sesame-street")
+    project.write("sesame-street/yes")
     project.run()
-    assert project.read("out/0") == "yes\n"
+    assert results(project, outputs) == ["yes", "yes"]
+
+
+def test_a_name_that_a_script_computes_from_its_task_reruns_only_that_task(project):
+    need("Rscript", apt="r-base-core")
+    project.write("s.py", "import sys; print(open(f'meta/{sys.argv[1]}.txt').read())")
+    project.write("s.R", "cat(readLines(paste0('meta/', commandArgs(TRUE)[1], '.txt')))")
+    project.write("s.sh", "while getopts n: flag; do name=$OPTARG; done; cat meta/$name.txt")
+    project.workflow("""
+        rule("{id}.python", [], "python3 s.py {id} > {output}")
+        rule("{id}.r", [], "Rscript s.R {id} > {output}")
+        for id in "ab":
+            file(f"{id}.shell", [], f"bash s.sh -n {id} > {{output}}")
+        task("default", expand("{id}.{kind}", id=["a", "b"], kind=["python", "r", "shell"]))
+    """)
+    for name in "ab":
+        project.write(f"meta/{name}.txt", "old\n")
+    project.run()
+    for name in "bc":
+        project.write(f"meta/{name}.txt", "new\n")
+    assert sorted(ran := project.run().ran) == ["b.python", "b.r", "b.shell"]
+    assert results(project, ran) == ["new"] * 3
+
+
+def test_a_name_that_a_script_computes_by_itself_may_be_any_that_fits(project):
+    project.write("s.py", "print(sum(int(open(f'part{n}.txt').read()) for n in range(2)))")
+    project.write("part0.txt", "1")
+    project.write("part1.txt", "1")
+    declare(project, ['"python3 s.py > {output}"'])
+    project.run()
+    project.write("part9.txt", "9")
+    assert project.run().ran == []
+    project.write("part1.txt", "2")
+    project.run()
+    assert project.read("out/0") == "3\n"
+
+
+def test_files_that_tasks_write_and_then_read_by_computed_names_rerun_nothing(project):
+    project.write("s.py", "import os, sys\nos.system(sys.argv[1])\nprint(open(f'work/{os.getpid()}.txt').read())")
+    (project / "work").mkdir()
+    outputs = declare(project, ["\"python3 s.py 'date > work/$PPID.txt' > {output}\""] * 3)
+    for flags in ([], ["-B"]):
+        assert sorted(project.run("-j3", *flags).ran) == outputs
+        assert project.run().ran == []
 
 
 def test_a_listing_of_the_top_folder_counts_but_not_for_the_workflow_logs_or_outputs(project):

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from stat import S_ISDIR
 
 from pwflow.remote.python.isolation import is_installed, is_users
 from pwflow.remote.variables import variables_sought
@@ -31,7 +32,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # These look a variable up on behalf of their caller.
 _GO_BETWEENS = ("os", "collections.abc", "_collections_abc", "posixpath", "string", "collections")
-_MEASURES, _TESTS = ("stat", "getsize", "getmtime"), ("exists", "isfile", "is_file")
+_MEASURES, _TESTS = ("stat", "getsize", "getmtime"), ("exists", "isfile", "is_file", "isdir", "is_dir")
 # These list a folder on behalf of their caller.
 _LISTERS = ("os", "glob", "pathlib", "pwflow.remote.finding", __name__)
 
@@ -92,7 +93,7 @@ class Accesses:
         # An output of another task is not waited for merely because of a test, so these go the way of a shell's tests.
         # A file that was first missed and then found has been waited for.
         missed, seen = ({path for kind, path in noted if kind == answer} for answer in ("missed", "found"))
-        tested = (path for path in sorted(missed ^ seen) if not os.path.isdir(path))
+        tested = (path for path in sorted(missed ^ seen) if path in seen or not os.path.isdir(path))
         names = (name for name in self._in_project(tested, environments) if name not in wrote)
         found["commands"] += [("test", "-e", name) for name in names]
         if found["outside"]:
@@ -294,7 +295,9 @@ class _WatchedStat:
         except FileNotFoundError:
             self._note("missed" if kind == "found" else kind, os.path.abspath(os.fsdecode(path)))
             raise
-        self._note(kind, os.path.abspath(os.fsdecode(path)))
+        # Code that makes folders asks about one only to learn whether that is still to be done.
+        if not (S_ISDIR(status.st_mode) and {"mkdir", "makedirs"}.intersection(caller.f_code.co_names)):
+            self._note(kind, os.path.abspath(os.fsdecode(path)))
         return status
 
 

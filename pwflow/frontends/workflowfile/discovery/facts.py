@@ -23,7 +23,7 @@ _WRITES = re.compile(
     r"|sink|pdf|png|svg|jpeg|tiff|unlink|rmtree|touch|rename|move|file\.(?:remove|create|rename)|FileLock"
 )
 TARGET_KEYWORD = re.compile(r"(?i)file|file_?name|fname|path|path_or_buf|con|f|fp")
-LOOKS = re.compile(r"(?:(?:file|dir)[._]|l)?exists?|is_?(?:file|dir|path|folder)|existsSync")
+LOOKS = re.compile(r"(?:(?:file|dir)[._]|l)?exists?|is_?(?:file|dir|path|folder)|existsSync|access")
 _MAKES_FOLDER = re.compile(r"mkdir|makedirs|mkpath|dir[._]create|mkdirSync")
 _LISTS = dict.fromkeys(("listdir", "scandir", "iterdir", "readdir", "opendir", "readdirSync"), "/*")
 _LISTS |= dict.fromkeys(("walk", "walkdir", "copytree", "list.dirs"), "/**")

@@ -81,6 +81,8 @@ def facts_in(text: str, file: str, disk: ProjectFiles, language: str = "other") 
         facts.folders.append(disk.parent(file))
     code = re.sub(r"(?m)^\s*#.*", "", text)
     facts.variables.update("".join(names) for names in _ENVIRONMENT_VARIABLE.findall(code))
+    if language == "perl":
+        facts.looked_for += re.findall(r"""(?<![\w)])-[defrs] *["']([^"'$@]+)["']""", code)
     if _WHOLE_ENVIRONMENT.search(code):
         facts.search_terms += re.findall(r"""["'/]\^?(\w+)""", code)
     facts.imports += [(name.replace("::", "/") + ".pm", (), 0) for name in _PERL_MODULE.findall(code)]

@@ -37,6 +37,8 @@ Strings = tuple[str, ...]
 
 _LIKE_A_PATH = re.compile(r"(?!-)[\w.+~/@%-]*(?:\.[A-Za-z]\w*|/[\w.+-]*[\w+-])")
 _NO_PATH = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]|://")  # UNKNOWN is a control character too
+# An unknown start may be any folder, so only the end of a file's name can follow it.
+_PARTLY_KNOWN = re.compile(rf"(?=.*\w)(?:{UNKNOWN}[\w.+-]*|[\w.+/-][\w .+/{UNKNOWN}-]*)").fullmatch
 _PATH_IN_TEXT = re.compile(r"[\w./+-]*\.[A-Za-z]\w*")
 _SEPARATORS = re.compile(r"[=,:@;]")
 _GLUED_OPTION = re.compile(r"-[A-Za-z].")
@@ -172,7 +174,13 @@ class Process:
             self.found.files.add(key)
         if UNKNOWN in path or UNKNOWN in self.folder:
             self.may_open(path)
+            self.read_computed(path)
         return key
+
+    def read_computed(self, path: str) -> None:
+        """Note a path that is opened, if only a part of it is known. `Completions` guesses the rest for each task."""
+        if UNKNOWN in path and _PARTLY_KNOWN(path) and (key := self.pattern_key(re.sub(f"{UNKNOWN}+", "*", path))):
+            self.found.computed.add(key)
 
     def may_open(self, word: str) -> None:
         """Note a word that may be a folder, the start of names, or a name with a computed part."""
@@ -188,8 +196,9 @@ class Process:
                 self.found.circumstances.add(key)
             if not self.is_waiting and key[0] != "/" and key.strip("./") and key != INPUT:
                 self.found.tested.add(key)
-        elif UNKNOWN in path:
+        elif UNKNOWN in path and not self.is_waiting:
             self.may_open(path)
+            self.read_computed(path)
 
     def make_folder(self, path: str) -> None:
         """Note a folder that is made. A test for it only asks whether that is still to be done."""
@@ -207,6 +216,8 @@ class Process:
         """Note the paths in an argument, which may be anything: `x.yml`, `--config=x.yml`, `-fx.awk`, `a.txt,b.txt`."""
         if word in (INPUT, OUTPUT):
             return
+        if not follow:  # the program is known to read it
+            self.read_computed(word)
         if not word.startswith("-"):
             self._maybe_read(word, follow)
         elif _GLUED_OPTION.match(word) and "." in word:
@@ -238,7 +249,9 @@ class Process:
     def _maybe_read(self, word: str, follow: bool) -> None:
         self.may_open(word)
         key = self.key(word) or self._guess(word)
-        if key and (looks_like_path(word) or self.disk.is_file(key) or self.disk.output_at(key)):
+        if key and (
+            looks_like_path(word) or self.disk.is_file(key) or self.disk.output_at(key) or has_stand_in(self.folder)
+        ):
             self.found.files.add(key)
             if follow and may_be_script(key) and (language := self.disk.language(key)):
                 self.languages.run_file(self, language, key, (UNKNOWN,))
@@ -287,6 +300,7 @@ class Findings:
         self.appended: set[str] = set()
         self.circumstances: set[str] = set()
         self.guessed: set[tuple[str, str]] = set()
+        self.computed: set[str] = set()
         self.tested: set[str] = set()  # the keys of which it asks whether they exist
         self.folders: set[str] = set()  # those that it makes
         self.filled: set[str] = set()  # globs for the computed names that it writes
@@ -302,6 +316,7 @@ class Findings:
         self.appended |= other.appended
         self.circumstances |= other.circumstances
         self.guessed |= other.guessed
+        self.computed |= other.computed
         self.tested |= other.tested
         self.folders |= other.folders
         self.filled |= other.filled

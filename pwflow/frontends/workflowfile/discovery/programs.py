@@ -73,8 +73,10 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
         _run_from_path(process, program, arguments)
     if name in ("test", "[", "[["):
         for option, word in pairwise(arguments):
-            if re.fullmatch("-[defhLrswx]", option):
+            if re.fullmatch("-[defhLrswx]|-[no]t", option):
                 process.look_for(word)
+            elif word in ("-nt", "-ot"):
+                process.look_for(option)
     elif name == "mkdir":
         for word in _operands(arguments):
             process.make_folder(word)
@@ -227,7 +229,7 @@ def _read(process: Process, name: str, arguments: Sequence[str]) -> None:
     elif name == "diff" and any(map(_RECURSIVE.match, arguments)):
         _read_trees(process, _operands(arguments))
     elif name == "ls":
-        _read_trees(process, _operands(arguments) or ["."], "/*")
+        _read_trees(process, _operands(arguments) or ["."], "/*", may_appear=True)
     folder = _value_of("-C", arguments) if name == "tar" else None
     rest = [word for word in arguments if word not in ("-C", folder)] if folder else arguments
     if name == "zip" or (name == "tar" and rest and re.fullmatch(r"-?[a-zA-Z]*[cru][a-zA-Z]*|--create", rest[0])):
@@ -244,15 +246,15 @@ def _find(process: Process, arguments: Sequence[str]) -> None:
     names = [word for option, word in pairwise(arguments) if option == "-name"]
     is_narrowed = names and {"!", "-not", "-prune", "-iname", "-path", "-regex"}.isdisjoint(arguments)
     for pattern in ["/**/" + name for name in names] if is_narrowed else ["/**"]:
-        _read_trees(process, () if "-delete" in arguments else folders, pattern)
+        _read_trees(process, () if "-delete" in arguments else folders, pattern, may_appear=True)
 
 
-def _read_trees(process: Process, words: Iterable[str], pattern: str = "/**") -> None:
-    """Note all files under those of the words that are folders of the project."""
+def _read_trees(process: Process, words: Iterable[str], pattern: str = "/**", may_appear: bool = False) -> None:
+    """Note all files under those of the words that are folders of the project, or `may_appear` as such."""
     for word in words:
         if (key := process.key(word)) == "..":
             process.may_open(word + "/?*")
-        elif key and os.path.isdir(process.disk.path(key)):
+        elif key and (os.path.isdir(path := process.disk.path(key)) or (may_appear and not os.path.lexists(path))):
             process.read_matches(glob.escape(word.rstrip("/")) + pattern)
 
 

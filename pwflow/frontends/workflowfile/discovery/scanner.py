@@ -50,6 +50,7 @@ class References(NamedTuple):
     appends_unseen: bool = False  # that code appends to some file, or uses a database
     circumstances: frozenset[str] = frozenset()  # the keys that it tests for, and `$USER` and the like
     guessed: frozenset[tuple[str, str]] = frozenset()  # folders that a script is given, each with one of `globs`
+    computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
 
 
 _NOTHING = References(frozenset(), frozenset(), frozenset())
@@ -127,6 +128,7 @@ class Scanner:
             found.appends_unseen,
             frozenset(found.circumstances),
             frozenset(found.guessed),
+            frozenset(found.computed - found.filled),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 

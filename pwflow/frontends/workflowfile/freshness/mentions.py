@@ -21,6 +21,7 @@ from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
+from pwflow.frontends.workflowfile.freshness.completions import Completions
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -44,7 +45,7 @@ _MOST_CACHED = 10_000
 
 
 def names_nothing(named: References) -> bool:
-    return not (named.files or named.written or named.variables or named.globs or named.appended)
+    return not (named.files or named.written or named.variables or named.globs or named.appended or named.computed)
 
 
 class _RulePattern(NamedTuple):
@@ -72,6 +73,7 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
+        self._completions = Completions(self._is_there, self.is_made)
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
         self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
@@ -96,6 +98,9 @@ class Mentions:
             inputs = [*map(glob.escape, task.reads[: min(len(task.input), LONG_LIST)])]
             filled = {pattern.replace(INPUT, path) for pattern in beside for path in inputs}
             named = named._replace(globs=named.globs.difference(beside).union(filled))
+        if named.computed:
+            params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
+            named = named._replace(files=named.files | self._completions.of(task, [*params], named.computed))
         if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
             named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
@@ -173,7 +178,7 @@ class Mentions:
         if None in scans:
             return None
         named, varies = self._join([scan for scan in scans if scan]), _WILDCARD.search
-        if any(map(varies, named.globs | named.variables | named.circumstances)):
+        if any(map(varies, named.globs | named.variables | named.circumstances | named.computed)):
             return None
         files, written = set(filter(varies, named.files)), set(filter(varies, named.written))
         fixed = named._replace(files=named.files - files, written=named.written - written)
@@ -237,7 +242,7 @@ class Mentions:
         if not parts:
             return NOTHING
         files, written, variables, globs, changes_status, runs, appended, *rest = zip(*parts, strict=True)
-        is_opaque, appends_unseen, circumstances, guessed = rest
+        is_opaque, appends_unseen, circumstances, guessed, computed = rest
         joint = References(
             frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
@@ -250,6 +255,7 @@ class Mentions:
             any(appends_unseen),
             frozenset(name for names in circumstances for name in names if name != INPUT and OUTPUT not in name),
             frozenset().union(*guessed),
+            frozenset().union(*computed),
         )
         self.writes.expected |= joint.written
         self.writes.logs |= joint.appended

@@ -2,13 +2,13 @@
 
 A success refers to a shared value, `{"files": [...], "links": {...}, "globs": {...}, "variables": {...}}`, since most
 tasks of a rule have the same. That value has the key "made" first if another task makes one of the files, and the
-reader then waits for that task. Its "absent" has, as digests, the missing files whose names may be secrets.
+reader then waits for that task. Its "absent" has, as digests, the missing files whose names may be secrets, and with a
+final slash the missing starts of such globs.
 """
 
 from __future__ import annotations
 
 import fnmatch
-import glob
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -44,6 +44,7 @@ class Recorded(NamedTuple):
 
 
 _NOTHING = Recorded([], {}, {}, {}, [])
+_FROM_FIRST_WILDCARD = re.compile(r"(?s)/?[^/]*[*?[].*")
 _SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
 
@@ -84,14 +85,16 @@ class Undeclared:
     def _load(self, reference: str) -> Recorded:
         if reference not in self._recorded:
             value = self._records.shared(reference) or {}
-            files, absent = value.get("files", []), []
+            files, globs, absent = value.get("files", []), value.get("globs", {}), []
             for path in value.get("absent", ()):
-                if key := self._find(path):
-                    files.append([key, *ABSENT])
-                else:
+                if not (key := self._find(path.rstrip("/"))):
                     absent.append(path)
+                elif path.endswith("/"):
+                    globs[key] = digest(str([]))
+                else:
+                    files.append([key, *ABSENT])
             self._recorded[reference] = Recorded(
-                files, value.get("globs", {}), value.get("variables", {}), value.get("links", {}), absent
+                files, globs, value.get("variables", {}), value.get("links", {}), absent
             )
         return self._recorded[reference]
 
@@ -200,18 +203,18 @@ class Undeclared:
         inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
         globs = [pattern for pattern in globs if not pattern.startswith(inside)]
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
-        # A test for a missing file is a glob without wildcards, and its name may be as secret as any other.
-        paths = files + [pattern for pattern in globs if not glob.has_magic(pattern)]
-        values = self.only_values(task, paths, variables) if paths else set()
-        if absent := sorted({*absent, *map(concealed, values)}):
+        values = self.only_values(task, files, variables) if files else set()
+        # A glob matches nothing while its start is missing, and that start may be as secret as a file's name.
+        starts = {pattern: _FROM_FIRST_WILDCARD.sub("", pattern) for pattern in globs}
+        hidden = self.only_values(task, filter(None, starts.values()), variables) if globs else set()
+        globs = [pattern for pattern in globs if starts[pattern] not in hidden]
+        if absent := sorted({*absent, *map(concealed, values), *(concealed(start) + "/" for start in hidden)}):
             value["absent"] = absent
         if files := [key for key in files if key not in values]:
             value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in files]
             if links := {link: key for key in files for link in sorted(self._mentions.links.get(key, ()))}:
                 value["links"] = links
-        if patterns := [
-            pattern for pattern in sorted({*globs} - values) if not self._mentions.is_untracked(task, pattern)
-        ]:
+        if patterns := [pattern for pattern in sorted(globs) if not self._mentions.is_untracked(task, pattern)]:
             value["globs"] = {pattern: self._matches(pattern) for pattern in patterns}
         if names := [name for name in sorted(variables) if self.counts_variable(task, name)]:
             value["variables"] = {name: self.value(name) for name in names}

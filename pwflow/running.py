@@ -16,6 +16,7 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.cluster.choice import cluster_for
+from pwflow.config.logins import hide_logins
 from pwflow.config.settings import Settings
 from pwflow.config.units import count, show_duration
 from pwflow.errors import Interrupted, Place, PwflowError, Warn, from_user_code, show_place
@@ -145,7 +146,7 @@ class Run:
                 plan, forcing = planned()
                 self._has_hooks = bool(plan.registry.hooks)
                 self._plan, self._log.secrets = plan, lambda: secrets_of(plan)
-                arguments = [_without_password(word) for word in sys.argv[1:]] if self._owns_process else []
+                arguments = [hide_logins(word) for word in sys.argv[1:]] if self._owns_process else []
                 self._log.start([target.name for target in plan.targets[:100]], arguments, {})
                 self._log.flush()
                 self.planning.stage("taking the folder's lock and reading the journal")
@@ -384,14 +385,6 @@ def _resume_collector() -> None:
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     gc.enable()
-
-
-def _without_password(word: str) -> str:
-    if "://" not in word:
-        return word
-    from pwflow.config.checkout import without_password
-
-    return without_password(word)
 
 
 def _done_tasks(plan: Plan, finished: list[Task]) -> list[Task]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pwflow.cluster.choice import describe, with_bare_jobs
+from pwflow.config.logins import hide_logins
 from pwflow.config.settings import SETTINGS_FILES, Override, Settings, convert_setting, make_settings
 from pwflow.config.units import count, parse_duration, parse_size, show_duration, show_size
 from pwflow.errors import PwflowError, show_place, suggest
@@ -205,9 +206,7 @@ def _show(name: str, value: object) -> str:
     if name == "container_rules" and isinstance(value, tuple) and value:
         return count(len(value), "rule")
     if name in ("software_cache", "cache", "archive"):
-        from pwflow.config.checkout import without_password
-
-        return without_password(str(value))
+        return hide_logins(str(value))
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, tuple):

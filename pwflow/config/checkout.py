@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 import subprocess
 from functools import cached_property
 
-
-def without_password(url: str) -> str:
-    """Nor with a web address's query, which may be a signature."""
-    return re.sub(r"(?i)(https?://[^\s?]*)\?[^\s\"']*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", url))
+from pwflow.config.logins import hide_logins
 
 
 class Checkout:
@@ -30,7 +26,7 @@ class Checkout:
         names = _git("remote").split()
         followed = _git("config", f"branch.{self.branch}.remote") if names else ""
         name = next((name for name in (followed, "origin", *names) if name in names), None)
-        return without_password(_git("remote", "get-url", "--", name)) if name else ""
+        return hide_logins(_git("remote", "get-url", "--", name)) if name else ""
 
     def describe(self) -> dict[str, object] | None:
         commit = _git("rev-parse", "--verify", "--quiet", "HEAD")

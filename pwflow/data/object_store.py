@@ -16,7 +16,7 @@ from functools import cached_property
 from stat import S_IMODE, S_ISDIR
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pwflow.config.checkout import without_password
+from pwflow.config.logins import hide_logins
 from pwflow.errors import PwflowError
 from pwflow.remote.files.aside import make_folders
 from pwflow.version import __version__
@@ -54,7 +54,7 @@ def open_object_store(where: str, setting: str) -> ObjectStore:
         return ObjectStore(os.path.abspath(where.removeprefix("file://")), where)
     scheme = where.partition("://")[0].rpartition("::")[2]
     if where.lower().startswith(("http://", "https://")):
-        return _WebStore(where.rstrip("/"), without_password(where))
+        return _WebStore(where.rstrip("/"), hide_logins(where))
     try:
         import fsspec
 
@@ -65,7 +65,7 @@ def open_object_store(where: str, setting: str) -> ObjectStore:
         raise PwflowError(f"{setting}: {scheme}:// needs more packages: pip install {packages}{more}") from None
     except ValueError:
         raise PwflowError(f"{setting}: fsspec knows no {scheme}://") from None
-    return _RemoteObjectStore(where.removesuffix("/"), without_password(where))
+    return _RemoteObjectStore(where.removesuffix("/"), hide_logins(where))
 
 
 class ObjectStore:
@@ -261,7 +261,7 @@ class _RemoteObjectStore(ObjectStore):
             except OSError as error:
                 future.set_exception(error)
             except Exception as error:  # each service's client has errors of its own
-                future.set_exception(OSError(without_password(str(error)) or type(error).__name__))
+                future.set_exception(OSError(hide_logins(str(error)) or type(error).__name__))
 
         threading.Thread(target=run, daemon=True).start()
         return future

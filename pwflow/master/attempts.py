@@ -12,6 +12,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, cast
 
 from pwflow.cluster.validation import check_against
+from pwflow.config.logins import URL_SECRET, hide_logins
 from pwflow.errors import PwflowError, show_place
 from pwflow.master.context import MasterContext
 from pwflow.master.output import OutputRelay, Sink, Transcript, write_to_log
@@ -22,7 +23,6 @@ from pwflow.model.resources import CORE
 from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
 from pwflow.state.folder import cannot_write
-from pwflow.state.runlog import hide_logins
 
 if TYPE_CHECKING:
     from pwflow.master.gangs import Gangs
@@ -520,7 +520,7 @@ class Attempts:
                 event["tail"] = result["tail"]
             if "log" in attempt.message:
                 event["log"] = attempt.message["log"]["shown"]
-            command = hide_logins(culprit.prepared.show())
+            command = hide_logins(culprit.prepared.show(), URL_SECRET)
             event["place"] = show_place(attempt.start.task.rule.place)
             event["command"] = command[:_LONGEST_FAILED_COMMAND] + " ..." * (len(command) > _LONGEST_FAILED_COMMAND)
             event["advanced"] = action.outcome == "advanced"

@@ -18,6 +18,7 @@ from functools import cached_property
 from time import time
 from typing import TYPE_CHECKING, Any
 
+from pwflow.config.logins import URL_SECRET, hide_logins
 from pwflow.errors import show_place
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire.protocol import to_json
@@ -45,8 +46,6 @@ _FREE_TEXT = {
 _FREQUENT_TEXT = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
 """The same for events that are too frequent to be searched one at a time."""
 _MAY_HOLD_LOGIN = r"://[^/ ]*@|://[^ ?]*\?"
-_LOGIN = r"(://[^/:@]*:|https?://(?=[^/:@]+@))([^/]+)(?=@)"  # a web address may have a token in place of a user
-_IN_QUERY = r"""(?i)([?&][\w-]*(?:token|secret|pass|password|pwd|key|credential|auth|sig|signature)=)([^&#"';)]+)"""
 
 
 class RunLog:
@@ -181,21 +180,7 @@ def _without_logins(item: Any, is_command: bool = False) -> Any:
         return {key: _without_logins(value, is_command or key in ("run", "env")) for key, value in item.items()}
     if isinstance(item, list):
         return [_without_logins(value, is_command) for value in item]
-    return hide_logins(item, "\0URL_SECRET*\0" if is_command else "${URL_SECRET}") if isinstance(item, str) else item
-
-
-def hide_logins(text: str, stand_in: str = "${URL_SECRET}") -> str:
-    """Masks the passwords, tokens and signatures that URLs spell out. A variable's name in their place stays."""
-
-    def hide(found: re.Match[str]) -> str:
-        pieces = found[2].split("\0")  # every other one is a name that a mask has put there
-        is_spelt = any(re.sub(r"""\$\{?\w+\}?|["']""", "", piece) for piece in pieces[::2])
-        return found[1] + stand_in if is_spelt else found[0]
-
-    def in_url(url: re.Match[str]) -> str:
-        return re.sub(_IN_QUERY, hide, re.sub(_LOGIN, hide, url[0]))
-
-    return re.sub(r"(?<!\w)\w+://\S+", in_url, text) if "://" in text else text
+    return hide_logins(item, "\0URL_SECRET*\0" if is_command else URL_SECRET) if isinstance(item, str) else item
 
 
 def _with_masked_failure(mask: Mask, event: _Fields) -> _Fields:

@@ -15,7 +15,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, TypedDict
 
-from pwflow.config.checkout import Checkout, without_password
+from pwflow.config.checkout import Checkout
+from pwflow.config.logins import hide_logins
 from pwflow.config.settings import Settings
 from pwflow.config.units import count
 from pwflow.data.object_store import ObjectStore, open_object_store
@@ -261,4 +262,4 @@ def _entry(path: str) -> _Output:
 
 def _plain(value: object, mask: Mask) -> object:
     """A parameter's value as JSON can hold it, and masked."""
-    return plain_data(value, lambda text: mask.apply(without_password(text)))
+    return plain_data(value, lambda text: mask.apply(hide_logins(text)))

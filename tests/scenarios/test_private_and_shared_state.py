@@ -83,7 +83,8 @@ def test_what_is_made_in_a_group_folder_is_the_groups(project, folder, umask, ma
 
 def test_no_stored_file_or_failed_command_holds_the_password_of_a_url(project):
     project.workflow("""
-        task("default", ["a", "b", "c"])
+        task("default", ["a", "b", "c", "d"])
+        file("d", run="true https://example.invalid/x?token=hunter2; touch {output}")
         file("a", run="echo https://bob:hunter2@example.invalid/x https://hunter2@example.invalid; touch {output}")
         file("b", run="false 'https://example.invalid/x?v=1&token=hunter2' ftp://bob:$FTP_PASSWORD@example.invalid")
         file("c", run=lambda t: int("postgres://bob:hunter2@example.invalid"))

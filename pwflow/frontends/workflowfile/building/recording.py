@@ -11,6 +11,7 @@ from time import time, time_ns
 from types import CodeType
 from typing import TYPE_CHECKING, Any, cast
 
+from pwflow.config.logins import URL_SECRET, hide_logins
 from pwflow.errors import show_place
 from pwflow.frontends.workflowfile.actions import TaskAction
 from pwflow.frontends.workflowfile.building.watch import InputWatch, Reading
@@ -343,10 +344,7 @@ def _hidden(text: str, masks: list[Mask], task: Task | None) -> str:
         if values := mask.values_in(text):
             paths = "\0".join([*task.makes, *task.reads]) if task else ""
             text = mask.hide_exactly(text, [value for value in values if value not in paths])
-    if "@" in text:
-        from pwflow.config.checkout import without_password
-
-        text = without_password(text)
+    text = hide_logins(text, URL_SECRET)
     if "\0" in text:
         text = re.sub(r"\0([^\0*]*)\*?\0", r"${\1}", text)
     return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + " ..."

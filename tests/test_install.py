@@ -10,6 +10,7 @@ import pytest
 
 import pwflow
 from tests.checkout import CHECKOUT
+from tests.testbed.web import web_server
 
 WORKFLOWFILE = """
 file("greeting.txt", [], "echo hello > {output}")
@@ -70,3 +71,8 @@ def test_an_installed_pwflow_builds_a_workflow(package, tmp_path):
     assert (project / "loud.txt").read_text() == "HELLO\n"
     run(tmp_path / "venv/bin/pwflow", "--report", "report.html", cwd=project)  # its templates are not Python files
     assert "loud.txt" in (project / "report.html").read_text()
+    with web_server(tmp_path / "site") as url:
+        (tmp_path / "site/page").write_text("text")
+        (project / "Workflowfile").write_text(f'file("copy", "{url}/page", "cp {{input}} copy")')
+        run(tmp_path / "venv/bin/pwflow", cwd=project)
+    assert (project / "copy").read_text() == "text"

@@ -11,23 +11,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from stat import S_IMODE, S_ISDIR
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pwflow.config.logins import hide_logins
 from pwflow.errors import PwflowError
 from pwflow.remote.files.aside import make_folders
 from pwflow.version import __version__
 
-if TYPE_CHECKING:
-    from http.client import HTTPResponse
-
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PATIENCE = 20.0  # how many seconds a server may be silent
 _PIECE, _SMALLEST_PIECE = 16 << 20, 64 << 10
-_WEB_PIECE = 1 << 20
 _PARTIAL = 206  # the status of an answer that honours a range
 _FICLONE = 0x40049409  # Linux's request for a reflink
 
@@ -60,9 +56,8 @@ def open_object_store(where: str, setting: str) -> ObjectStore:
 
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        packages = f"fsspec {_PACKAGES.get(scheme, '')}".strip()
-        more = "" if scheme in _PACKAGES or error.name == "fsspec" else f" ({error})"
-        raise PwflowError(f"{setting}: {scheme}:// needs more packages: pip install {packages}{more}") from None
+        remedy = f"pip install {_PACKAGES[scheme]}" if scheme in _PACKAGES else error
+        raise PwflowError(f"{setting}: {scheme}:// needs more packages: {remedy}") from None
     except ValueError:
         raise PwflowError(f"{setting}: fsspec knows no {scheme}://") from None
     return _RemoteObjectStore(where.removesuffix("/"), hide_logins(where))
@@ -340,100 +335,83 @@ class _RemoteObjectStore(ObjectStore):
 
 def _stored(info: dict[str, Any]) -> Stored:
     """Each of fsspec's file systems has its own names for a file's time and ETag."""
+    from email.utils import mktime_tz, parsedate_tz
+
     when = next(filter(None, map(info.get, ("LastModified", "mtime", "last_modified"))), 0)
+    if date := parsedate_tz(info.get("Last-Modified", "")):
+        when = mktime_tz(date)
     etag = str(info.get("ETag") or info.get("etag") or "").strip('"')
-    return Stored(int(info["size"]), when.timestamp() if hasattr(when, "timestamp") else float(when), etag)
+    size = -1 if info["size"] is None else int(info["size"])
+    return Stored(size, when.timestamp() if hasattr(when, "timestamp") else float(when), etag)
 
 
-class _WebStore(ObjectStore):
-    """Files on a web server, which can only be read. A name is the rest of a URL, with its query.
+class _WebStore(_RemoteObjectStore):
+    """Files on a web server, which can only be read. A name is the rest of a URL, with its query."""
 
-    fsspec's own client does not serve here: it reports a server that is down as a missing file, and does not resume.
-    """
+    largest_single_read = float("inf")
 
-    has_modes = False
+    @cached_property
+    def _opened(self) -> tuple[Any, str]:
+        import aiohttp
+        import fsspec
 
-    def stat(self, name: str) -> Stored | None:
-        # Many servers refuse HEAD, and a signed address is good for GET alone.
-        with suppress(_Refused, FileNotFoundError, PermissionError), self._ask(name, "HEAD") as answer:
-            return _web_stored(answer)
-        with suppress(FileNotFoundError), self._ask(name) as answer:
-            return _web_stored(answer)
-        return None
+        client = {
+            "trust_env": True,  # for proxies and ~/.netrc
+            "timeout": aiohttp.ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE),
+            "headers": {"User-Agent": f"pwflow/{__version__}", "Accept-Encoding": "identity"},
+            "auto_decompress": False,  # some servers call a .gz file an encoding
+            "requote_redirect_url": False,  # a signature holds only for the address as it is spelt
+            "read_bufsize": _SMALLEST_PIECE,  # what is in the buffer at a break is lost
+        }
+        return fsspec.filesystem("http", encoded=True, client_kwargs=client), self._top
+
+    def _do(self, name: str, work: Callable[[Any, str], Any]) -> Any:
+        from urllib.parse import quote
+
+        system, top = self._opened
+        with _web_errors():
+            return work(system, quote(f"{top}/{name}".partition("#")[0], safe="%/:=&?~+!$,;'@()*[]"))
+
+    def pieces(self, name: str, start: int, stored: Stored) -> Iterator[bytes]:
+        # With no block size the file is one streamed answer, and with any size it is not asked about first.
+        stream = {"block_size": 0, "size": -1, "headers": {"Range": f"bytes={start}-"} if start else {}}
+        with self._do(name, lambda system, url: system.open(url, **stream)) as file, _web_errors():
+            unwanted = 0 if file.r.status == _PARTIAL else start  # a server may ignore the range
+            while piece := file.read(_SMALLEST_PIECE):
+                yield piece[unwanted:]
+                unwanted = max(0, unwanted - len(piece))
 
     def list(self, folder: str, deep: bool = False) -> dict[str, Stored]:
         raise PermissionError("a web server's files cannot be listed")
 
-    def start_of(self, name: str, size: int | None = None) -> bytes | None:
-        with suppress(FileNotFoundError), self._ask(name) as answer:
-            return answer.read(size)
-        return None
-
-    def pieces(self, name: str, start: int, stored: Stored) -> Iterator[bytes]:
-        with self._ask(name, start=start) as answer:
-            unwanted = 0 if answer.status == _PARTIAL else start  # a server may ignore the range
-            while piece := answer.read1(_WEB_PIECE):
-                yield piece[unwanted:]
-                unwanted = max(0, unwanted - len(piece))
-            if answer.length:
-                raise ConnectionError("the connection broke")
-
-    def fetch(self, name: str, download_to: str) -> str:
-        with open(download_to, "wb") as file:
-            file.writelines(self.pieces(name, 0, Stored(-1, 0)))
-        return download_to
-
-    def _draft(self, name: str, mode: int, readers: Readers | None) -> AbstractContextManager[str]:  # type: ignore[override]
+    def _create(self, name: str, write: Callable[[Any, str], object]) -> None:
         raise PermissionError("a web server can only be read")
 
-    @contextmanager
-    def _ask(self, name: str, method: str = "GET", start: int = 0) -> Iterator[HTTPResponse]:
-        import base64
-        from http.client import HTTPException
-        from urllib.error import HTTPError, URLError
-        from urllib.parse import quote, unquote, urlsplit
-        from urllib.request import Request, urlopen
 
-        try:
-            parts = urlsplit(f"{self._top}/{name}")
-            address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-            request = Request(quote(address, safe="%/:=&?~#+!$,;'@()*[]"), method=method)
-            request.add_header("User-Agent", f"pwflow/{__version__}")
-            if start:
-                request.add_header("Range", f"bytes={start}-")
-            login = unquote(f"{parts.username}:{parts.password or ''}") if parts.username else _login(parts.hostname)
-            if login:  # a redirect may lead to a server that must not see it
-                request.add_unredirected_header("Authorization", "Basic " + base64.b64encode(login.encode()).decode())
-            with urlopen(request, timeout=_PATIENCE) as answer:
-                yield answer
-        except HTTPError as error:
+@contextmanager
+def _web_errors() -> Iterator[None]:
+    """Raises an OSError that names the cause, and not the address, which may be signed."""
+    import asyncio
+
+    import aiohttp
+
+    try:
+        yield
+    except (aiohttp.ClientError, OSError, ValueError, asyncio.TimeoutError) as raised:
+        # fsspec calls a file missing whatever has gone wrong in asking about it.
+        error = (isinstance(raised, FileNotFoundError) and raised.__cause__) or raised
+        if isinstance(error, aiohttp.ClientResponseError):
             kinds = {404: FileNotFoundError, 410: FileNotFoundError, 401: PermissionError, 403: PermissionError}
-            raise kinds.get(error.code, _Refused)(f"its server answers {error.code} {error.reason}") from None
-        except URLError as error:
-            raise error.reason if isinstance(error.reason, OSError) else OSError(error.reason) from None
-        except HTTPException as error:
-            raise ConnectionError(f"the connection broke ({type(error).__name__})") from None
-        except ValueError:
+            raise kinds.get(error.status, OSError)(f"its server answers {error.status} {error.message}") from None
+        if isinstance(error, FileNotFoundError):
+            raise FileNotFoundError("its server has no such file") from None
+        if isinstance(error, asyncio.TimeoutError):
+            raise TimeoutError(f"its server has not answered for {_PATIENCE:g} s") from None
+        if isinstance(error, aiohttp.ClientConnectorError):
+            is_refused = isinstance(error.os_error, ConnectionRefusedError)
+            raise (ConnectionRefusedError("Connection refused") if is_refused else error.os_error) from None
+        if isinstance(error, ValueError):
             raise PermissionError("it is not a valid address") from None
-
-
-class _Refused(OSError):
-    """The server has answered with an error that says nothing of the file."""
-
-
-def _login(host: str | None) -> str:
-    import netrc
-
-    with suppress(OSError, netrc.NetrcParseError):
-        if found := netrc.netrc().authenticators(host or ""):
-            return f"{found[0]}:{found[2]}"
-    return ""
-
-
-def _web_stored(answer: HTTPResponse) -> Stored:
-    from email.utils import mktime_tz, parsedate_tz
-
-    length, date = answer.headers.get("Content-Length", ""), parsedate_tz(answer.headers.get("Last-Modified", ""))
-    return Stored(
-        int(length) if length.isdecimal() else -1, mktime_tz(date) if date else 0, answer.headers["ETag"] or ""
-    )
+        if isinstance(error, aiohttp.ClientError):
+            raise ConnectionError(f"the connection broke ({type(error).__name__})") from None
+        raise error from None

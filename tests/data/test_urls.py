@@ -1,14 +1,19 @@
 """Inputs and outputs that are URLs, against a real web server and a real S3 server."""
 
+import gzip
 import hashlib
 import os
 import random
 import shutil
-from contextlib import closing
+import socket
+import threading
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import s3fs
 
+from pwflow.data import object_store
 from pwflow.model.paths import key_of_url, show_url
 from tests.testbed import gcs
 from tests.testbed.s3 import s3_server
@@ -80,7 +85,7 @@ def test_a_broken_download_is_resumed_and_never_used_half_done(project, web):
     assert f"cannot fetch {web.url}/big" in run.err and not run.started
     web.cut_answers_at, web.on_cut = 700_000, lambda: None
     project.run()
-    assert (project / "out").read_bytes() == DATA and web.answered_bytes < len(DATA) * 1.1
+    assert (project / "out").read_bytes() == DATA and web.answered_bytes < len(DATA) * 1.3
 
 
 def test_a_file_that_changes_during_its_download_is_not_mixed(project, web):
@@ -125,6 +130,69 @@ def test_credentials_reach_no_log(project, tmp_path):
     said += project.run(given, status=2).err
     said += "".join(f"{path} {path.read_text()}" for path in project.path.rglob("*") if path.is_file())
     assert project.read("out") == "one" and "hunter2" not in said and "sesame" not in said
+
+
+@pytest.fixture
+def odd_web():
+    """A server that refuses HEAD and ignores ranges. `answers` has the status, headers and body for each address."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.logins[self.path] = self.headers["Authorization"]
+            status, headers, body = server.answers[self.path]
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.answers, server.logins = f"http://127.0.0.1:{server.server_port}", {}, {}
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_an_etag_comes_before_size_and_date_and_those_before_content(project, odd_web):
+    dated = {"Content-Length": 3, "Last-Modified": "Sun, 09 Sep 2001 01:46:40 GMT"}
+    project.workflow(f"""
+        task("default", ["bare.out", "dated.out", "tagged.out"])
+        rule("{{n}}.out", "{odd_web.url}/{{n}}", "cp {{input}} {{output}}")
+    """)
+
+    def ran(body, tag):
+        headers = {"/bare": {}, "/dated": dated, "/tagged": dated | {"ETag": tag}}
+        odd_web.answers = {path: (200, each, body) for path, each in headers.items()}
+        return project.run().ran
+
+    assert len(ran(b"one", '"1"')) == 3
+    assert ran(b"two", '"2"') == ["bare.out", "tagged.out"]
+    dated["Last-Modified"] = "Mon, 10 Sep 2001 01:46:40 GMT"
+    assert ran(b"two", '"2"') == ["dated.out"] and project.read("dated.out") == "two"
+
+
+def test_a_proxy_a_signed_redirect_and_a_compressed_file_leave_the_bytes_alone(project, odd_web):
+    packed, signed = gzip.compress(b"text"), "http://127.0.0.1:2/b?sig=a%2Fb%3D"
+    odd_web.answers = {
+        "http://127.0.0.1:1/a.gz?x=%7E": (302, {"Location": signed}, b""),
+        signed: (200, {"Content-Encoding": "gzip", "ETag": "1"}, packed),
+    }
+    project.workflow("""file("out", "http://me:p%40ss@127.0.0.1:1/a.gz?x=%7E", "cp {input} out")""")
+    project.run(env={"http_proxy": odd_web.url, "no_proxy": "", "NO_PROXY": ""})
+    assert (project / "out").read_bytes() == packed
+    assert list(odd_web.logins.values()) == ["Basic bWU6cEBzcw==", None]
+
+
+def test_a_server_that_fails_is_silent_or_ignores_a_range_is_not_misread(odd_web, monkeypatch):
+    odd_web.answers = {"/a": (200, {}, b"0123456789"), "/busy?sig=x": (503, {}, b""), "/gone": (410, {}, b"")}
+    store = object_store.open_object_store(odd_web.url, "")
+    assert b"".join(store.pieces("a", 4, store.stat("a"))) == b"456789" and store.stat("gone") is None
+    with pytest.raises(OSError, match=r"^its server answers 503 Service Unavailable$"):
+        store.stat("busy?sig=x")
+    monkeypatch.setattr(object_store, "_PATIENCE", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(TimeoutError, match="has not answered"):
+        object_store.open_object_store(f"http://127.0.0.1:{silent.getsockname()[1]}", "").stat("a")
 
 
 def test_outputs_go_to_a_bucket_and_stay_current_there(project, bucket):

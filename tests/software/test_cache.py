@@ -84,15 +84,15 @@ def test_a_named_folder_is_kept_when_it_has_changed_and_no_task_has_failed(proje
     assert project.read("out") == "mine\n"
 
 
-@pytest.mark.parametrize(("flag", "missing"), [("--software-cache", "fsspec"), ("--archive", "s3fs")])
-def test_without_the_extra_a_url_gives_the_install_command(project, flag, missing):
+@pytest.mark.parametrize("flag", ["--software-cache", "--archive"])
+def test_without_the_extra_a_url_gives_the_install_command(project, flag):
     project.workflow('file("out", run="touch out")')
-    start = f"import sys; sys.modules[{missing!r}] = None; from pwflow.cli.main import main; main()"
+    start = "import sys; sys.modules['s3fs'] = None; from pwflow.cli.main import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", start, flag, "s3://b/x"], cwd=project.path, capture_output=True, text=True
     )
     assert (done.returncode, project.files()) == (2, [])
-    assert done.stderr.endswith("s3:// needs more packages: pip install fsspec s3fs\n")
+    assert done.stderr.endswith("s3:// needs more packages: pip install s3fs\n")
 
 
 def test_a_silent_server_holds_up_neither_the_tasks_nor_the_end(project, kit, s3):

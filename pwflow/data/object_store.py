@@ -203,7 +203,7 @@ class _RemoteObjectStore(ObjectStore):
     """An object store behind an fsspec URL."""
 
     has_modes = False
-    largest_single_read = _PIECE
+    largest_single_read: float = _PIECE
     _silent_at = float("-inf")
 
     def __init__(self, top: str, name: str) -> None:
@@ -408,8 +408,8 @@ def _web_errors() -> Iterator[None]:
         if isinstance(error, asyncio.TimeoutError):
             raise TimeoutError(f"its server has not answered for {_PATIENCE:g} s") from None
         if isinstance(error, aiohttp.ClientConnectorError):
-            is_refused = isinstance(error.os_error, ConnectionRefusedError)
-            raise (ConnectionRefusedError("Connection refused") if is_refused else error.os_error) from None
+            cause = error.__cause__ or error
+            raise OSError("Connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause)) from None
         if isinstance(error, ValueError):
             raise PermissionError("it is not a valid address") from None
         if isinstance(error, aiohttp.ClientError):

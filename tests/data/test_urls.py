@@ -6,6 +6,8 @@ import os
 import random
 import shutil
 import socket
+import ssl
+import subprocess
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +18,7 @@ import s3fs
 from pwflow.data import object_store
 from pwflow.model.paths import key_of_url, show_url
 from tests.testbed import gcs
+from tests.testbed.needs import need
 from tests.testbed.s3 import s3_server
 from tests.testbed.web import Relay, web_server
 
@@ -184,6 +187,20 @@ def test_a_proxy_a_signed_redirect_and_a_compressed_file_leave_the_bytes_alone(p
     assert list(odd_web.logins.values()) == ["Basic bWU6cEBzcw==", None]
 
 
+def test_a_certificate_has_to_be_trusted(project, odd_web, tmp_path):
+    pem = tmp_path / "both.pem"
+    request = "req -x509 -nodes -newkey rsa:2048 -subj /CN=a -addext subjectAltName=IP:127.0.0.1 -keyout - -out -"
+    pem.write_bytes(subprocess.check_output([need("openssl", apt="openssl"), *request.split()]))
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(pem)
+    odd_web.finish_request = lambda client, *rest: odd_web.RequestHandlerClass(
+        context.wrap_socket(client, server_side=True), *rest, odd_web
+    )
+    odd_web.answers = {"/a": (200, {"Content-Length": 3, "ETag": "1"}, b"one")}
+    project.workflow(f"""file("out", "https://127.0.0.1:{odd_web.server_port}/a", "cp {{input}} out")""")
+    assert "/a: [SSL: CERTIFICATE_VERIFY_FAILED]" in project.run(status=2).err
+    assert project.run(env={"SSL_CERT_FILE": str(pem)}).ran == ["out"] and project.read("out") == "one"
+
+
 def test_a_server_that_fails_is_silent_or_ignores_a_range_is_not_misread(odd_web, monkeypatch):
     odd_web.answers = {"/a": (200, {}, b"0123456789"), "/busy?sig=x": (503, {}, b""), "/gone": (410, {}, b"")}
     store = object_store.open_object_store(odd_web.url, "")
@@ -299,3 +316,5 @@ def test_a_broken_download_from_a_bucket_goes_on_in_smaller_pieces(project, buck
     bucket.cut_answers_at = 2_000_000
     project.run()
     assert (project / "out").read_bytes() == DATA
+    bucket.close()
+    assert "cannot look at s3://bucket/big: Could not connect" in project.run(status=2).err

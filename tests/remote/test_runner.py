@@ -270,7 +270,7 @@ def test_the_reply_says_what_the_action_used(runner):
     assert runner.whole_reply["accesses"] == {
         "opened": ["read", "helper.py", "by_path.py", "sub/in", "by_child"],
         "wrote": ["log", "gone", "moved"],
-        "variables": ["UNSET", "TESTED", "EXPANDED"],
+        "variables": ["UNSET", "TESTED", "EXPANDED", "EXPANDED*", "TESTED*", "UNSET*"],  # but not all of a copy
         "commands": [["true", "a b"], "true 1", "true 2", "cd sub\ntrue 3"],
         "took_source": True,
     }

@@ -202,11 +202,17 @@ def _names(path: str) -> tuple[str, str]:
     name = os.path.basename(path)
     if name == "__main__.py":
         return "pwflow", from_system(f"{sys.executable} -m pwflow")
+    if not path.startswith("/"):
+        return from_system(name), from_system(os.path.join(os.getcwd(), path))
+    return from_system(name), from_system(name if _is_on_path(path, os.environ.get("PATH", "")) else path)
+
+
+@cache  # a forked make need not search again
+def _is_on_path(path: str, folders: str) -> bool:
     with suppress(OSError):
-        found = os.fsdecode(find_program(os.fsencode(name), os.environb))
-        if path.startswith("/") and path in (found, found.replace("//", "/")):
-            return from_system(name), from_system(name)
-    return from_system(name), from_system(os.path.join(os.getcwd(), path))
+        found = os.fsdecode(find_program(os.fsencode(os.path.basename(path)), {b"PATH": os.fsencode(folders)}))
+        return path in (found, found.replace("//", "/"))
+    return False
 
 
 def makefile_targets(settings: Settings) -> list[str]:

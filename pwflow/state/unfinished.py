@@ -484,8 +484,16 @@ def _lost_period(folder: str, name: str) -> Period | None:
 
 def _lost_periods(roots: list[str]) -> list[Period]:
     """The mtimes, from and to, of the files that runs in these folders may have lost."""
-    folders = [f"{root}/{_WITNESSES}" for root in roots] + [f"{user_folder()}/{_OWN_WITNESSES}"]
-    return [period for folder in folders for name in _witnesses(folder) if (period := _lost_period(folder, name))]
+    return _lost_by_own_runs() + [period for root in roots for period in _lost_in(f"{root}/{_WITNESSES}")]
+
+
+@lru_cache(1)  # a forked make goes by what its parent has found
+def _lost_by_own_runs() -> list[Period]:
+    return _lost_in(f"{user_folder()}/{_OWN_WITNESSES}")
+
+
+def _lost_in(folder: str) -> list[Period]:
+    return [period for name in _witnesses(folder) if (period := _lost_period(folder, name))]
 
 
 def _may_be_lost(file: str, periods: list[Period]) -> bool:

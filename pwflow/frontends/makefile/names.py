@@ -63,7 +63,7 @@ def _matches(name: str) -> list[str]:
 
 
 def _members_like(archive: str, pattern: str) -> list[str]:
-    return _in_order(filter(wildcard_regex(pattern).fullmatch, members(archive))) if is_wild(pattern) else [pattern]
+    return _in_order(_fitting(pattern, members(archive))) if is_wild(pattern) else [pattern]
 
 
 is_wild = re.compile(r"[*?\[]").search
@@ -106,7 +106,14 @@ def _names_in(folder: str, part: str) -> list[str]:
         names = [".", "..", *os.listdir(folder or ".")]
     except OSError:
         return []
-    return list(map(from_system, filter(wildcard_regex(part).fullmatch, names)))
+    return list(map(from_system, _fitting(part, names)))
+
+
+def _fitting(pattern: str, names: Iterable[str]) -> Iterable[str]:
+    """Most patterns are like `*.c`, and compiling one would cost more than listing a folder."""
+    if pattern[0] == "*" and not _needs_care(ending := to_system(pattern[1:])):
+        return [name for name in names if name.endswith(ending) and not name.startswith(".")]
+    return filter(_wildcard_regex(pattern).fullmatch, names)
 
 
 def _unescaped(text: str) -> str:
@@ -114,7 +121,7 @@ def _unescaped(text: str) -> str:
 
 
 @cache
-def wildcard_regex(pattern: str) -> re.Pattern[str]:
+def _wildcard_regex(pattern: str) -> re.Pattern[str]:
     pieces = [] if pattern.startswith((".", "\\.")) else [r"(?!\.)"]
     for found in re.finditer(_TOKEN, re.sub(r"\*+", "*", to_system(pattern)), re.DOTALL):
         escaped, negated, members, plain = found.groups()

@@ -123,6 +123,8 @@ class MakeOptions:
 
         What is not understood may be meant for another make, and is passed over.
         """
+        if not text:
+            return
         words = [re.sub(r"\\(.)", r"\1", word) for word in re.findall(r"(?:\\.|[^ \t])+", text.strip(), re.DOTALL)]
         if words and words[0][0] != "-" and "=" not in words[0]:
             words[0] = "-" + words[0]

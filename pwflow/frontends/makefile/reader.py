@@ -599,9 +599,7 @@ class OpenRule:
             raise MakeError("mixed implicit and static pattern rules", self._place)
         if len(targets) < len(patterns):
             raise MakeError("mixed implicit and normal rules", self._place)
-        rule = PatternRule(targets, needs, self._recipe, terminal=self._double_colon)
-        if self._is_deferred:
-            rule.deferred = self._needs
+        rule = PatternRule(targets, needs, self._recipe, self._double_colon, self._needs if self._is_deferred else None)
         self._database.add_pattern_rule(rule, replace=True)
 
     def _target(self, name: str) -> Target:

@@ -7,9 +7,7 @@ functions of `os` still find the right file.
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator
-from functools import cache
 
 SPACE = " \t\n\r\f\v"
 BLANK = " \t"
@@ -54,16 +52,19 @@ def after_reference(text: str, dollar: int) -> int:
     return closing(text, dollar + 2, opener) + 1 or len(text)
 
 
-@cache
-def _any_of(characters: str) -> re.Pattern[str]:
-    return re.compile(f"[{re.escape(characters)}]")
+def _find_any(text: str, characters: str, start: int) -> int:
+    """The index of the first of these characters, or the text's length."""
+    first = len(text)
+    for character in characters:
+        if (at := text.find(character, start, first)) >= 0:
+            first = at
+    return first
 
 
 def find_unescaped(text: str, wanted: str, start: int = 0, outside_references: bool = False) -> tuple[str, int]:
     """Find the first unescaped `wanted` character. Returns the text less the escapes passed, and the index or -1."""
-    search = _any_of(wanted + "$" * outside_references).search
-    while found := search(text, start):
-        at = found.start()
+    stops = "$" * outside_references + wanted
+    while (at := _find_any(text, stops, start)) < len(text):
         if outside_references and text[at] == "$":
             start = after_reference(text, at)
             continue

@@ -216,8 +216,6 @@ class Updater:
         if not target.maker:
             for owner in (target, *target.siblings) if target.siblings else (target,):
                 needs += yield from self._visit(target, owner, own)
-        if not is_stale and target.recipe and not (target.maker or target.entry_of) and _are_made_before(needs, own):
-            return
         is_stale = is_stale or _calls_for_update(needs, own)
         if not is_stale and (busy := [need for need, _ in needs if need.state == BUSY]):
             yield busy
@@ -248,17 +246,19 @@ class Updater:
 
     def _visit(self, target: Target, owner: Target, own: int) -> Generator[Target | list[Target], Any, list[Edge]]:
         """Visit the prerequisites that `owner` has. Returns those that have to be waited for and compared."""
-        if self._remaker.database.second_expansion:
+        options, expands_again = self._remaker.options, self._remaker.database.second_expansion
+        if expands_again:
             self._search.scopes.expand_needs(owner)
+        may_be_plain = not (expands_again or options.always_make or options.shuffle)
         edges = owner.edges
         needs: list[Edge] = []
         waited = 0
-        for edge in self.in_order(target, edges) if target.serial or self._remaker.options.shuffle else edges[:]:
+        for edge in self.in_order(target, edges) if target.serial or options.shuffle else edges[:]:
             need, kind = edge
             if kind == WAIT:
                 latest = [need for need, _ in needs[waited:]]
                 yield latest
-                if any(need.failed for need in latest) and not self._remaker.options.keep_going:
+                if any(need.failed for need in latest) and not options.keep_going:
                     break
                 needs.append((_WAIT, ORDER_ONLY))
                 waited = len(needs)
@@ -279,11 +279,38 @@ class Updater:
             if need.failed_quietly:
                 self._remaker.recall_failure(need, target)
             if need.state == UNVISITED and not (need.intermediate and not need.phony):
-                yield need
+                if may_be_plain and self._is_plainly_fresh(need):
+                    need.state = FINISHED
+                else:
+                    yield need
             needs.append((need, kind))
-            if need.failed and not self._remaker.options.keep_going:
+            if need.failed and not options.keep_going:
                 break
         return needs
+
+    def _is_plainly_fresh(self, target: Target) -> bool:
+        """Whether the target is up to date by prerequisites that need no steps of their own, such as sources.
+
+        It examines them in the order in which `_update` would, so nothing is lost or changed if the answer is no.
+        """
+        own = target.mtime
+        if not target.recipe or own is None or own == MISSING or target.name[-1] == ")":
+            return False
+        if target.entries or target.siblings or target.maker or target.low_resolution or target.serial:
+            return False
+        if self._remaker.marks.is_unfinished(target):
+            return False
+        for need, kind in target.edges:
+            if kind == WAIT or need is target:
+                return False
+            if need.state == UNVISITED and not need.is_open:
+                need.parent = target
+                self.examine(need)
+            if need.state != FINISHED or need.failed or need.intermediate or need.alias:
+                return False
+            if need.mtime is None or not MISSING < need.mtime <= own:
+                return False
+        return True
 
     def in_order(self, target: Target, edges: list[Edge]) -> list[Edge]:
         """The order in which to visit the edges, under .NOTPARALLEL for this target or under --shuffle."""
@@ -322,13 +349,6 @@ class Updater:
 
 def _mtime(target: Target) -> int:
     return MISSING if target.mtime is None else target.mtime
-
-
-def _are_made_before(needs: list[Edge], own: int) -> bool:
-    for need, _ in needs:
-        if need.failed or need.state == BUSY or need.mtime is None or not MISSING < need.mtime <= own:
-            return False
-    return True
 
 
 def _calls_for_update(needs: list[Edge], own: int) -> bool:

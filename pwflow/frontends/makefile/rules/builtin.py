@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from pwflow.frontends.makefile.output import Printer
-from pwflow.frontends.makefile.rules.database import NORMAL, MakeRecipe, PatternRule, RuleDatabase
+from pwflow.frontends.makefile.rules.database import NORMAL, MakeRecipe, PatternRule, RuleDatabase, Target
 
 SUFFIXES = (
     ".out .a .ln .o .c .cc .C .cpp .p .f .F .m .r .y .l .ym .yl .s .S .mod .sym .def .h .info .dvi .tex .texinfo "
@@ -97,25 +99,48 @@ _PATTERN_RULES = [
 ]
 
 
+@cache  # like the rules below, these are made once and serve every forked make
+def _suffix_recipes() -> dict[str, MakeRecipe]:
+    return {name: MakeRecipe(recipe.split("\n"), None) for name, recipe in _SUFFIX_RULES.items()}
+
+
+@cache
+def _converted(target: tuple[str, str], source: str, name: str) -> PatternRule:
+    """The pattern rule for the built-in suffix rule of this name. With no name, one that only marks a suffix."""
+    return PatternRule([target], [("%" + source, NORMAL)] if name else [], _suffix_recipes().get(name))
+
+
+@cache
+def _pattern_rules() -> list[PatternRule]:
+    return [
+        PatternRule([to], [(name, NORMAL) for name in needs.split()], MakeRecipe(text.split("\n"), None), not any(to))
+        for to, needs, text in _PATTERN_RULES
+    ]
+
+
 def add_suffix_rules(database: RuleDatabase) -> None:
     """Call this before the makefiles are read, so that they can replace these rules."""
     database.enter(".SUFFIXES").edges = database.edges_to([(suffix, NORMAL) for suffix in SUFFIXES.split()])
-    for name, recipe in _SUFFIX_RULES.items():
-        database.enter(name).recipe = MakeRecipe(recipe.split("\n"), None)
+    for name, recipe in _suffix_recipes().items():
+        database.enter(name).recipe = recipe
 
 
 def convert_suffix_rules(database: RuleDatabase, printer: Printer) -> None:
     """Add a pattern rule for each suffix rule, built in or not."""
 
-    def add(target: tuple[str, str], source: str | None, recipe: MakeRecipe | None) -> None:
-        needs = [("%" + source, NORMAL)] if source else []
-        database.add_pattern_rule(PatternRule([target], needs, recipe, terminal=False), replace=False)
+    def add(target: tuple[str, str], source: str, rule: Target) -> None:
+        if rule.recipe is _suffix_recipes().get(rule.name):
+            converted = _converted(target, source, rule.name)
+        else:
+            converted = PatternRule([target], [("%" + source, NORMAL)], rule.recipe)
+        database.add_pattern_rule(converted, replace=False)
 
     names = database.suffixes()
     for source, _ in database.enter(".SUFFIXES").edges:
-        add(("", source.name), None, None)  # this keeps match-anything rules away from such files
+        # This keeps match-anything rules away from such files.
+        database.add_pattern_rule(_converted(("", source.name), "", ""), replace=False)
         if source.recipe:
-            add(("", ""), source.name, source.recipe)
+            add(("", ""), source.name, source)
         for rule in filter(None, map(database.targets.get, map(source.name.__add__, names))):
             result = rule.name.removeprefix(source.name)
             if result == source.name or not rule.recipe or (rule.edges and database.posix):
@@ -123,13 +148,11 @@ def convert_suffix_rules(database: RuleDatabase, printer: Printer) -> None:
             if rule.edges:
                 printer.complain("warning: ignoring prerequisites on suffix rule definition", rule.recipe.place)
             if result == ".a":
-                add(("(", ".o)"), source.name, rule.recipe)
-            add(("", result), source.name, rule.recipe)
+                add(("(", ".o)"), source.name, rule)
+            add(("", result), source.name, rule)
 
 
 def add_pattern_rules(database: RuleDatabase) -> None:
     """Call this after the makefiles are read, so that their own rules come first."""
-    for target, needs, recipe in _PATTERN_RULES:
-        names = [(name, NORMAL) for name in needs.split()]
-        rule = PatternRule([target], names, MakeRecipe(recipe.split("\n"), None), terminal=target == ("", ""))
+    for rule in _pattern_rules():
         database.add_pattern_rule(rule, replace=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.expansion import Scope, Table, VariableAssignment
-from pwflow.frontends.makefile.names import split_names
+from pwflow.frontends.makefile.names import is_wild, split_names
 from pwflow.frontends.makefile.text import Pattern, find_unescaped
 
 NORMAL, ORDER_ONLY, EXTRA, DEFERRED, WAIT = range(5)
@@ -89,21 +89,25 @@ Edge = tuple[Target, int]
 
 
 class PatternRule:
-    __slots__ = ("targets", "needs", "recipe", "terminal", "in_use", "deferred")
+    __slots__ = ("targets", "needs", "templates", "recipe", "terminal", "in_use", "deferred", "key")
 
     def __init__(
-        self, targets: list[tuple[str, str]], needs: list[tuple[str, int]], recipe: MakeRecipe | None, terminal: bool
+        self,
+        targets: list[tuple[str, str]],
+        needs: list[tuple[str, int]],
+        recipe: MakeRecipe | None,
+        terminal: bool = False,
+        deferred: str | None = None,
     ) -> None:
         self.targets = targets
         self.needs = needs
+        self.templates = [(*name.partition("%"), bool(is_wild(name)), kind) for name, kind in needs]
+        """Each prerequisite split at its `%`, with whether it has wildcards, and its kind."""
         self.recipe = recipe
         self.terminal = terminal
         self.in_use = False  # True while it is part of the chain being tried, which may use each rule only once
-        self.deferred: str | None = None  # the prerequisites as text, if they await the second expansion
-
-    @property
-    def sources(self) -> object:
-        return self.deferred or tuple(name for name, _ in self.needs)
+        self.deferred = deferred  # the prerequisites as text, if they await the second expansion
+        self.key = tuple(targets), deferred or tuple([name for name, _ in needs])  # no two rules have the same
 
 
 def distinct_needs(edges: list[Edge]) -> list[Target]:
@@ -156,8 +160,8 @@ class RuleDatabase:
     def add_pattern_rule(self, rule: PatternRule, replace: bool) -> None:
         """With `replace`, the rule replaces one with the same prerequisites whose only target is among its own."""
         for target in rule.targets if replace else ():
-            self.pattern_rules.pop(((target,), rule.sources), None)
-        self.pattern_rules.setdefault((tuple(rule.targets), rule.sources), rule)
+            self.pattern_rules.pop(((target,), rule.key[1]), None)
+        self.pattern_rules.setdefault(rule.key, rule)
 
     def prerequisites_of(self, special: str) -> list[Target] | None:
         """The prerequisites of a special target, or None if it has no rule."""

@@ -11,7 +11,7 @@ from itertools import repeat
 from stat import S_ISLNK
 
 from pwflow.frontends.makefile.expansion import Expander, Scope
-from pwflow.frontends.makefile.names import is_wild, matching_paths, members, split_member
+from pwflow.frontends.makefile.names import matching_paths, members, split_member
 from pwflow.frontends.makefile.rules.database import (
     MISSING,
     NEWEST,
@@ -210,12 +210,6 @@ _ANYTHING = ("", "")
 _label = lru_cache(None)("%".join)
 
 
-@lru_cache(None)
-def _template(need: str) -> tuple[str, str, str, bool]:
-    """A pattern rule's prerequisite, split at its `%`, and whether it has wildcards."""
-    return *need.partition("%"), bool(is_wild(need))
-
-
 class _Fit:
     """A target pattern that matches a name. `ImplicitSearch._try` fills in the prerequisites."""
 
@@ -244,17 +238,17 @@ class ImplicitSearch:
     def find_recipe(self, target: Target) -> None:
         target.searched = True
         name = target.name
-        match = self._match(target, name, chained=False)
+        match = self._match(target, name)
         if match is None and self._files.recipes_run and self._files.forget_listings(target.mtime == MISSING):
             self._impossible.clear()
             self._filter.forget_folders()
-            match = self._match(target, name, chained=False)
+            match = self._match(target, name)
         if match is None and name[-1] == ")" and (member := split_member(name)):
-            match = self._match(target, f"({member[1]})", chained=False)
+            match = self._match(target, f"({member[1]})")
         if match:
             self._apply(target, match)
 
-    def _match(self, target: Target, name: str, chained: bool, is_lenient: bool = False) -> _Fit | None:
+    def _match(self, target: Target, name: str, chained: bool = False, is_lenient: bool = False) -> _Fit | None:
         """`is_lenient` is the last resort, in which a file that any rule names is taken to exist."""
         if name[-1] == ")":
             fitting = promising = self._filter.candidates
@@ -304,12 +298,11 @@ class ImplicitSearch:
         if fit.rule.deferred is not None:
             return self._expand_again(target, fit, fit.rule.deferred)
         needs: list[tuple[str, int]] = []
-        for text, kind in fit.rule.needs:
-            before, percent, after, has_wildcards = _template(text)
+        for before, percent, after, has_wildcards, kind in fit.rule.templates:
             if percent:
                 name = f"{fit.folder}{before}{fit.stem}{after}"
             else:
-                fit.literal.append(name := text)
+                fit.literal.append(name := before)
             if has_wildcards:
                 needs += zip(matching_paths(name) or [name], repeat(kind))
             else:
@@ -415,7 +408,7 @@ class _FolderGroup:
         self.present: set[tuple[str, str]] = set()  # the shapes that one of the folders has been seen to have
         self.absent: dict[str, list[str]] = defaultdict(list)  # by head, the shapes on whose absence the answers rest
         self.obtainable: dict[tuple[str, str], bool] = {}
-        self.shortlists: dict[str, _Shortlist] = {}
+        self.shortlists: dict[str | None, _Shortlist] = {}
         self.links: dict[str, list[_Candidate]] = {}  # by head, the rules for any ending that may be in a chain
         self.stand_ins: dict[int, str] = {}  # what each one replaces in the folder last asked about
         self.recipes_run = 0
@@ -444,19 +437,24 @@ class RuleFilter:
         self._named_folders = "\n".join(heads)
         self._named_starts = tuple({head[at:] for head in heads for at in range(head.rfind("/") + 1, len(head))})
         self._terminal_needs = [
-            (rule, "/" + need.partition("%")[0], need.partition("%")[2])
+            (rule, "/" + before, after)
             for rule, _ in self.candidates
-            for need, _ in (rule.needs if rule.terminal else ())
-            if "%" in need
+            if rule.terminal
+            for before, percent, after, _, _ in rule.templates
+            if percent
         ]
         self._always_tried: set[PatternRule] = set()
         self._by_kind: dict[tuple[str, str, str | None], _Shortlist] = {}
         self._groups: dict[str, _FolderGroup] = {}
         self._by_ending: dict[str, list[_Candidate]] = {"": []}
         """The candidates that can stand inside a chain, by the last ending of their pattern."""
-        for rule, pattern in self.candidates:
+        self._own_endings: list[str] = []  # for each candidate, the ending that its names must have, if any
+        for candidate in self.candidates:
+            rule, pattern = candidate
+            ending = _last_ending(pattern[1])
+            self._own_endings.append("" if "/" in ending else ending)
             if rule.recipe and (rule.terminal or pattern != _ANYTHING):
-                self._by_ending.setdefault(_last_ending(pattern[1]), []).append((rule, pattern))
+                self._by_ending.setdefault(ending, []).append(candidate)
         self._endings: set[str] = set()
         self._names: dict[str, str] = {}
         self._names_by_head: dict[str, str] = {}
@@ -486,20 +484,27 @@ class RuleFilter:
                 self._by_kind.clear()
                 self._groups.clear()
 
-    def _shortlist(self, folder: str, tail: str) -> _Shortlist:
+    def _shortlist(self, folder: str, given: str) -> _Shortlist:
         if len(self._endings) < _MOST_ENDINGS:
-            self._endings.add(tail)
-        tail = tail if tail in self._endings else ""
+            self._endings.add(given)
+        ending, tail = (given, given) if given in self._endings else (None, "")
         if self._recipes_run != self._files.recipes_run:  # a recipe may have left files that no rule names
             self._recipes_run = self._files.recipes_run
             self._names, self._names_by_head = {}, {}
         head = self._select_group(folder)
         shortlists = self._group.shortlists
-        if tail not in shortlists:
-            fitting = [candidate for candidate in self.candidates if _stem_shape(candidate[1], head, tail)]
+        if ending not in shortlists:
+            alike = self._with_ending(ending)
+            fitting = [candidate for candidate in alike if _stem_shape(candidate[1], head, tail)]
             promising = [candidate for candidate in fitting if self._may_apply(candidate, head, tail)]
-            shortlists[tail] = fitting, promising
-        return shortlists[tail]
+            shortlists[ending] = fitting, promising
+        return shortlists[ending]
+
+    def _with_ending(self, ending: str | None) -> list[_Candidate]:
+        """The candidates whose pattern allows this last ending, which is "" for a name with none."""
+        if ending is None:
+            return self.candidates
+        return [one for one, own in zip(self.candidates, self._own_endings, strict=True) if own in ("", ending)]
 
     def _select_group(self, folder: str) -> str:
         """Make the folder's group current. Returns the folder with a stand-in for each part that no rule names."""
@@ -527,10 +532,9 @@ class RuleFilter:
             return True
         if rule in chain:  # a rule that feeds itself, such as `p%: p%1`, has ever more shapes to ask about
             return True
-        for need, _ in rule.needs:
-            before, percent, after = need.partition("%")
+        for before, percent, after, has_wildcards, _ in rule.templates:
             need_head, need_tail = folder + before + stem_head, stem_tail + after
-            if percent and not is_wild(need) and not self._may_exist(need_head, need_tail):
+            if percent and not has_wildcards and not self._may_exist(need_head, need_tail):
                 if rule.terminal or not self._may_be_made(need_head, need_tail, (*chain, rule)):
                     return False
         return True

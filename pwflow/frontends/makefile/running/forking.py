@@ -9,12 +9,11 @@ import atexit
 import gc
 import os
 import re
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import pwflow.state.claims  # noqa: F401 - else each child that runs a recipe would import it
 from pwflow.frontends.makefile.commands import (
@@ -25,14 +24,17 @@ from pwflow.frontends.makefile.commands import (
     own_environment,
     simple_words,
 )
-from pwflow.frontends.makefile.names import wildcard_regex
 from pwflow.frontends.makefile.text import encode, to_system
 from pwflow.remote.processes import MARK, stat_fields
 from pwflow.remote.wire.loop import Loop
 
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # the wrapper's enums would cost each fork some sixty page faults
+
 _HELD_BACK = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _after_cd = re.compile(r"(?s)cd +(?!-)([\w./+-]+) *(?:&&|;) *(.*)").fullmatch
-wildcard_regex("*")  # else each child with a wildcard would compile the expressions that translate one
 
 
 class NestedMake(NamedTuple):

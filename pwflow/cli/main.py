@@ -6,6 +6,7 @@ Each mode's module is imported only when that mode is chosen, so that none pays 
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import re
 import signal
@@ -39,6 +40,7 @@ def main() -> NoReturn:
     _prepare_streams()
     try:
         if "--completion" not in sys.argv and is_for_make(sys.argv[0], sys.argv[1:]):
+            gc.disable()  # a make has millions of objects, and next to no garbage
             from pwflow.cli.make_command import run_make
 
             re.compile(_FOLDER_OR_FILE_FLAG)  # once, and not in each forked make

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import signal
@@ -126,7 +127,7 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
         return _FAILED
     if options.version and (name in MAKE_PROGRAMS or is_called_by_make) and not options.help:
         printer.print(version_text())
-        return 0
+        return printer.final_status(0)
     if options.help or options.version:
         request = request._replace(mode="help" if options.help else "version")
     for folder in options.directories:
@@ -140,6 +141,7 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
     if request.mode in _REFUSED_MODES and not (request.mode == "simulate" and request.replays):
         raise PwflowError(f"--{request.mode.replace('_', '-')} is for Workflowfiles{_REFUSED_MODES[request.mode]}")
     if request.mode not in _DEPENDS_ON_THE_LANGUAGE:
+        gc.enable()
         return fallback(request)
     settings, origins = load_settings(request.flags)
     for key in _FOR_WORKFLOWFILES if request.mode == "run" and not (level or is_nested()) else ():

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from pwflow.frontends.makefile.output import CLOSED
 from pwflow.frontends.makefile.text import BLANK, SPACE, encode, from_system
 
 Environment = dict[bytes, bytes]
@@ -116,7 +117,11 @@ def simple_words(line: str) -> list[str] | None:
 def spawn(argv: list[str], environment: Mapping[bytes, bytes], streams: tuple[int, int], stdin: int = 0) -> int:
     """Start a child in our process group and on our terminal. Raises OSError."""
     program = argv[0] if "/" in argv[0] else find_program(encode(argv[0]), environment)
-    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate((stdin, *streams)) if fd != number]
+    actions = [
+        (os.POSIX_SPAWN_CLOSE, number) if fd in CLOSED else (os.POSIX_SPAWN_DUP2, fd, number)
+        for number, fd in enumerate((stdin, *streams))
+        if fd != number or fd in CLOSED
+    ]
     try:
         return os.posix_spawn(program, argv, environment, file_actions=actions or None, setsigdef=_IGNORED_BY_PYTHON)
     except OSError as error:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import fcntl
 import os
+import sys
 from contextlib import suppress
 from typing import IO
 
 from pwflow.errors import Place
 from pwflow.frontends.makefile.text import encode
+
+CLOSED = [fd for fd, stream in enumerate((sys.__stdin__, sys.__stdout__, sys.__stderr__)) if stream is None]
+"""The standard streams that were closed at the start. We hold /dev/null there, but commands find them closed."""
 
 
 class MakeError(Exception):
@@ -42,11 +46,11 @@ class Printer:
             self.announce("Leaving", self.directory)
 
     def announce(self, verb: str, directory: str) -> None:
-        self.write(1, encode(f"{self.name}: {verb} directory '{directory}'\n"))
+        self._say(1, f"{self.name}: {verb} directory '{directory}'")
 
     def print(self, text: str) -> None:
         self.enter()
-        self.write(self.streams[0], encode(text + "\n"))
+        self._say(self.streams[0], text)
 
     def remark(self, text: str) -> None:
         self.print(f"{self.name}: {text}")
@@ -54,7 +58,7 @@ class Printer:
     def complain(self, text: str, place: Place | None = None) -> None:
         self.enter()
         source = f"{place[0]}:{place[1]}" if place else self.name
-        self.write(self.streams[1], encode(f"{source}: {text}\n"))
+        self._say(self.streams[1], f"{source}: {text}")
 
     def complain_in(self, held: HeldOutput | None, text: str) -> None:
         """Complain within a job's own output, if that is held back."""
@@ -66,7 +70,18 @@ class Printer:
         stop = error if isinstance(error, MakeError) else MakeError("a $(call) or a chain of rules goes on without end")
         self.complain(f"*** {stop}.  Stop.", stop.place)
 
+    def final_status(self, status: int) -> int:
+        if not self.lost_output:
+            return status
+        self.complain("write error: stdout")
+        return status or 1
+
+    def _say(self, fd: int, line: str) -> None:
+        if fd not in CLOSED:  # make takes no offence if only its own words are lost that way
+            self.write(fd, encode(line + "\n"))
+
     def write(self, fd: int, data: bytes) -> None:
+        self.lost_output |= fd == 1 and fd in CLOSED
         while data:
             try:
                 data = data[os.write(fd, data) :]
@@ -97,7 +112,7 @@ class HeldOutput:
             for _ in range(1 if os.path.sameopenfile(1, 2) else 2):
                 self._files.append(tempfile.TemporaryFile("a+b", buffering=0))
                 fcntl.fcntl(self._files[-1], fcntl.F_SETFL, os.O_APPEND)
-        return self._files[0].fileno(), self._files[-1].fileno()
+        return 1 if 1 in CLOSED else self._files[0].fileno(), 2 if 2 in CLOSED else self._files[-1].fileno()
 
     def release(self, printer: Printer) -> None:
         if any(os.fstat(file.fileno()).st_size for file in self._files):

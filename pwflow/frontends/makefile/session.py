@@ -39,7 +39,6 @@ def make(context: MakeContext, options: MakeOptions, hooks: Hooks) -> int:
     """Run one make to its end, and return its exit status."""
     # Makefiles loop by recursive calls. Before 3.11 each Python call takes room on the C stack.
     sys.setrecursionlimit(200_000 if sys.version_info >= (3, 11) else 12_000)
-    gc.disable()  # a make has millions of objects, and next to no garbage
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, children have no status
     status, outcome, build = FAILED, "failed", None
     try:
@@ -68,10 +67,7 @@ def make(context: MakeContext, options: MakeOptions, hooks: Hooks) -> int:
             build.close(hooks, is_interrupted=outcome == "interrupted")
         context.close(outcome)
         context.printer.leave()
-    if context.printer.lost_output:
-        context.printer.complain("write error: stdout")
-        return status or 1
-    return status
+    return context.printer.final_status(status)
 
 
 def _read_standard_input(options: MakeOptions) -> bytes:

@@ -16,6 +16,7 @@ from pwflow.frontends.makefile import MAKE_PROGRAMS, SUBMAKE, commands
 from pwflow.frontends.makefile.building.jobs import JobCommand, MakeJob
 from pwflow.frontends.makefile.context import MakeContext
 from pwflow.frontends.makefile.options import MakeOptions
+from pwflow.frontends.makefile.output import CLOSED
 from pwflow.remote.processes import Supervisor, signal_attempt
 from pwflow.remote.wire.loop import Loop, Timer
 from pwflow.remote.worker.usage import RSS_UNIT
@@ -144,7 +145,8 @@ class LocalExecutor:
             os.set_inheritable(fd, True)
         try:
             stdin = 0 if self._has_stdin is attempt else self._no_input
-            if self._main and (attempt.job.runs_make or os.path.basename(command.argv[0]) in MAKE_PROGRAMS):
+            may_be_make = attempt.job.runs_make or os.path.basename(command.argv[0]) in MAKE_PROGRAMS
+            if self._main and may_be_make and not CLOSED:
                 from pwflow.frontends.makefile.running.forking import NestedMake
 
                 if nested := NestedMake.of(command.argv, environment):

@@ -111,6 +111,7 @@ class TargetClaims:
         self._beat = min(BEAT, heartbeat)
         self._folders: dict[str, str] = {}  # this make's folders of marks, by their roots
         self._visited: set[str] = set()  # the roots that have to be tidied at the end
+        self._occupied: set[str] = set()  # the roots that have had a mark of ours since they were last vacated
         self._spares: dict[str, list[str]] = {}  # for each root, the files of marks whose recipes have succeeded
         self._held: dict[str, Mark] = {}
         self._open: set[Claim] = set()
@@ -177,6 +178,7 @@ class TargetClaims:
             else:
                 self._held[file] = mark = Mark(path, file, None, fields)
                 claim.marks[mark] = name
+                self._occupied.add(root)
                 return
         if os.path.isfile(file) and os.access(file, os.W_OK):  # else the recipe cannot write it either
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
@@ -421,6 +423,13 @@ class TargetClaims:
             self._closed.release()
         for root in self._visited:
             self.tidy(root, has_ended=not self._open)
+
+    def vacate(self) -> None:
+        """Leave each root in which no mark is held, so that a recipe which packs it finds nothing of ours."""
+        for root in list(self._occupied):
+            if not any(_root_of(mark.path) == root for mark in reversed(self._held.values())):
+                self._occupied.remove(root)
+                self.tidy(root)
 
     def tidy(self, root: str, has_ended: bool = False) -> None:
         """Remove from the root all that is no mark, and that no mark needs."""

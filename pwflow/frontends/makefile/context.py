@@ -80,6 +80,10 @@ class MakeContext:
         complain = self.printer.complain
         return TargetClaims(self.unfinished, self.settings.heartbeat, lambda text: complain(from_system(text)))
 
+    @property
+    def has_claims(self) -> bool:
+        return "claims" in self.__dict__
+
     def settle_directory(self, options: MakeOptions) -> None:
         """Decide whether "Entering directory" is printed."""
         if self.announces_directory and not self.printer.has_entered:
@@ -165,7 +169,7 @@ class MakeContext:
         for mark in self._failures:
             if not os.path.lexists(mark.file):  # a recipe such as `clean` has deleted it
                 self.claims.discard(mark)
-        if "claims" in vars(self):
+        if self.has_claims:
             self.claims.close()
         if self.jobserver:
             self.jobserver.close()

@@ -1,9 +1,11 @@
 """pwflow's own flags, settings and refusals, where the file is a Makefile."""
 
 import json
+import subprocess
 
 import pytest
 
+from tests.frontends.makefile.comparing import compare, link_named_make
 from tests.project import PWFLOW
 from tests.testbed.waiting import wait_for
 
@@ -114,3 +116,19 @@ def test_it_is_a_hosts_file_if_it_has_none_or_plainly_lists_hosts(project):
 def test_a_second_expansion_stops_at_a_prerequisite_that_is_missing(project):
     project.write("Makefile", ".SECONDEXPANSION:\n%.plot: %.fit $$(info for $$@) ; @:\n%.fit: ; @:\n")
     assert project.run("a.plot").out == "for a.plot\n"
+
+
+def test_commands_find_a_closed_stream_closed(tmp_path):
+    makefile = "say: ; echo lost\nquiet: ; true\nread: ; @cat\nwarn: ; @echo lost >&2\nsay! quiet!: %!: ; $(MAKE) $*"
+    goals = ["say >&-", "quiet >&-", "say! >&-", "quiet! >&-", "-O -j2 say >&-", "read <&-", "warn 2>&-"]
+    steps = [f"make {goal}" for goal in goals]
+    assert [step["status"] for step in compare(tmp_path, makefile, steps)] == [2, 0, 2, 0, 2, 2, 2]
+
+
+@pytest.mark.parametrize(("words", "status"), [("say >&-", 1), ("quiet >&-", 0), ("-v > /dev/full", 1)])
+def test_output_that_is_lost_fails_a_make_with_hosts(project, words, status):
+    project.write("Makefile", "say: ; @echo lost\nquiet: ; @true\n")
+    project.write("hosts.yml", "hosts: [localhost 1]\n")
+    env = link_named_make(project.scratch / "bin") | {"XDG_STATE_HOME": str(project.scratch)}
+    done = subprocess.run(f"make -j hosts.yml {words}", shell=True, cwd=project.path, env=env, capture_output=True)
+    assert (done.returncode, done.stderr) == (status, b"make: write error: stdout\n" * status)

@@ -64,7 +64,7 @@ def test_a_mark_in_the_file_of_an_earlier_one_stands_for_its_own_target_alone(ha
 
 def test_the_spare_marks_of_a_killed_make_are_no_marks(project):
     recipes = "a b: ; touch $@\nwait: a b ; test ! -e hold || { echo $$$$ > pid; exec sleep 60; }\n"
-    project.write("Makefile", recipes + ".PHONY: wait\nc: ; touch $@\n")
+    project.write("Makefile", recipes + "c: ; touch $@\n")
     run = start_and_hold(project, "-j2", "wait")
     assert list((project / ".pwflow-running").glob("*/spare-*"))
     os.killpg(run.process.pid, signal.SIGKILL)
@@ -75,6 +75,7 @@ def test_the_spare_marks_of_a_killed_make_are_no_marks(project):
         "pwflow: 'b' is up to date.",
         "touch c",
     ]
+    project.run("wait")
     assert not (project / ".pwflow-running").exists()
 
 

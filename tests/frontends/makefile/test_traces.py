@@ -99,6 +99,16 @@ def test_a_recipe_that_reads_the_whole_folder_finds_no_marks(project, copy, phon
     assert not list(project.path.parent.glob(".pwflow*"))
 
 
+@pytest.mark.parametrize(
+    "rule", [".PHONY: dist\ndist: a b", "../list: a b", ".PHONY: dist\ndist: a ; $(MAKE) ../list\n../list: b"]
+)
+def test_a_recipe_that_makes_no_file_in_the_folder_finds_nothing_of_ours(project, rule):
+    project.write("pack", "LC_ALL=C ls -A > ../list\n")
+    project.write("Makefile", f"{rule} ; sh pack\na b: ; touch $@\n")
+    project.run("-j2")
+    assert project.read("../list").split() == ["Makefile", "a", "b", "pack"]
+
+
 def test_a_failure_of_such_a_recipe_is_kept_in_the_project(project):
     project.write("Makefile", "list: ; find . -type f >> $@; $(END)\n")
     project.run("END=false", status=2)

@@ -172,6 +172,8 @@ class TargetMarks:
 
             with suppress(OSError):
                 make_state_folder(".", witness.folder)
+        if self._context.has_claims:
+            self._context.claims.vacate()
         if job.claim is None:
             return self._unfinished.new_tag()
         self._context.claims.start(job.claim, is_here)

@@ -260,9 +260,8 @@ class UnfinishedTargets:
             self._revalidate(self.here)
         if mtime > self._coarse_new_after and (mtime > self._new_after or not mtime % 10**9):
             return True
-        for start, end in self._lost:
-            if start <= mtime <= end:
-                return True
+        if self._lost and _is_within(mtime, self._lost):
+            return True
         folder, slash, last = name.rpartition("/")
         marked = (self._folders.get(folder + slash) or self._read_folder(folder + slash))[1]
         return (_ANY in marked or not last or escaped(last) in marked) if marked else False
@@ -496,11 +495,15 @@ def _lost_in(folder: str) -> list[Period]:
     return [period for name in _witnesses(folder) if (period := _lost_period(folder, name))]
 
 
+def _is_within(mtime: int, periods: list[Period]) -> bool:
+    return any(start <= mtime <= end for start, end in periods)
+
+
 def _may_be_lost(file: str, periods: list[Period]) -> bool:
     """Content is stored in whole blocks, so a damaged file ends at a block's edge, or in zeros."""
     with suppress(OSError):
         status = os.lstat(file)
-        if S_ISREG(status.st_mode) and any(start <= status.st_mtime_ns <= end for start, end in periods):
+        if S_ISREG(status.st_mode) and _is_within(status.st_mtime_ns, periods):
             with open(file, "rb") as stream:
                 return status.st_size % _BLOCK == 0 or os.pread(stream.fileno(), 1, status.st_size - 1) == b"\0"
     return False

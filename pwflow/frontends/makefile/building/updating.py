@@ -143,13 +143,18 @@ class Updater:
         self._remaker = remaker
         self._search = search
         self._now = time.time_ns()
+        default = remaker.database.targets.get(".DEFAULT")
+        self._default_recipe = default.recipe if default else None
         self.saw_future = False
 
     def examine(self, target: Target) -> Target:
         """Find the target's file and its rule. Returns the target that stands for it, which may be its alias."""
         remaker = self._remaker
         if target.mtime is None:
-            mtime = remaker.files.mtime(target)
+            mtime = MISSING if target.phony else remaker.files.mtime_at(target.path)
+            if mtime == MISSING:
+                mtime = remaker.files.mtime_elsewhere(target)
+            target.mtime = mtime
             target.examined_after = remaker.recipes_begun
             if mtime > self._now:
                 self._note_future(target, mtime)
@@ -158,14 +163,15 @@ class Updater:
         if target.alias:
             target.alias.parent = target.alias.parent or target.parent
             return self.examine(target.alias)
-        if not (target.recipe or target.entries):
-            if not (target.phony or target.searched):
-                if target.edges and remaker.database.second_expansion:
-                    self._search.scopes.expand_needs(target)
-                self._search.find_recipe(target)
-            if not (target.recipe or target.is_target) and (default := remaker.database.targets.get(".DEFAULT")):
-                target.recipe = default.recipe
-        if not (target.edges or target.recipe or target.entries or target.maker or target.mtime == MISSING):
+        if target.recipe or target.entries:
+            return target
+        if not (target.phony or target.searched):
+            if target.edges and remaker.database.second_expansion:
+                self._search.scopes.expand_needs(target)
+            self._search.find_recipe(target)
+        if not (target.is_target or target.recipe):
+            target.recipe = self._default_recipe
+        if not (target.edges or target.recipe or target.maker or target.mtime == MISSING):
             if not remaker.marks.is_unfinished(target):
                 target.state = FINISHED
         return target
@@ -283,7 +289,7 @@ class Updater:
                     need.state = FINISHED
                 else:
                     yield need
-            needs.append((need, kind))
+            needs.append(edge if need is edge[0] else (need, kind))
             if need.failed and not options.keep_going:
                 break
         return needs
@@ -308,7 +314,7 @@ class Updater:
                 self.examine(need)
             if need.state != FINISHED or need.failed or need.intermediate or need.alias:
                 return False
-            if need.mtime is None or not MISSING < need.mtime <= own:
+            if (mtime := need.mtime) is None or mtime > own or mtime == MISSING:
                 return False
         return True
 

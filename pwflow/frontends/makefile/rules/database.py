@@ -35,15 +35,29 @@ class MakeRecipe(NamedTuple):
 
 
 class Target:
-    """Any file that was named. Slots are read several times as quickly as attributes with a default in the class."""
+    """Any file that was named.
+
+    What is read for every file has a slot, which is several times as quick. The rest has a default in the class, which
+    costs neither time nor memory until it is set.
+    """
 
     __slots__ = (
-        "name", "edges", "recipe", "is_target", "is_goal", "phony", "precious", "intermediate", "secondary", "silent",
-        "ignores_errors", "low_resolution", "not_intermediate", "serial", "is_grouped", "stem", "label", "siblings",
-        "variables", "comments", "entries", "entry_of", "path", "searched", "is_implied", "alias", "state", "is_open",
-        "failed", "failed_quietly", "mtime", "examined_after", "is_unfinished", "changed", "was_made", "parent",
-        "scope", "maker", "probe", "waiters",
+        "name", "edges", "recipe", "is_target", "phony", "intermediate", "low_resolution", "serial", "stem", "label",
+        "siblings", "entries", "path", "searched", "is_implied", "alias", "state", "is_open", "failed",
+        "failed_quietly", "mtime", "examined_after", "is_unfinished", "parent", "maker", "__dict__",
     )  # fmt: skip
+
+    # Set by the makefiles.
+    is_goal = precious = secondary = silent = ignores_errors = not_intermediate = is_grouped = False
+    variables: Table | None = None
+    comments: Comments = ()  # those of its rules that have no recipe
+    entry_of: Target | None = None
+
+    # Set by the walk.
+    changed = was_made = False
+    scope: Scope | None = None
+    probe: Target | None = None  # stands in for an intermediate file, with the newest mtime of its sources
+    waiters: list[Any] | None = None
 
     def __init__(self, name: str) -> None:
         # Set by the makefiles.
@@ -51,15 +65,11 @@ class Target:
         self.edges: list[Edge] = []
         self.recipe: MakeRecipe | None = None
         self.is_target = False  # True if some rule has the file as its target
-        self.is_goal = self.phony = self.precious = self.intermediate = self.secondary = self.silent = False
-        self.ignores_errors = self.low_resolution = self.not_intermediate = self.serial = self.is_grouped = False
+        self.phony = self.intermediate = self.low_resolution = self.serial = False
         self.stem: str | None = None
         self.label: str | None = None  # the pattern of the rule that makes it
         self.siblings: list[Target] | None = None  # the other targets that the same run of its recipe makes
-        self.variables: Table | None = None
-        self.comments: Comments = ()  # those of its rules that have no recipe
         self.entries: list[Target] | None = None  # one for each double-colon rule, with this as its `entry_of`
-        self.entry_of: Target | None = None
 
         # Set by the searches for rules and files.
         self.path = name  # where the file was found, which may be on a search path
@@ -70,15 +80,12 @@ class Target:
         # Set by the walk.
         self.state = UNVISITED
         self.is_open = False  # True while the walk is visiting its prerequisites, so that meeting it again is a cycle
-        self.failed = self.failed_quietly = self.changed = self.was_made = False
+        self.failed = self.failed_quietly = False
         self.mtime: int | None = None
         self.examined_after = 0  # how many recipes had begun when its mtime was looked up
         self.is_unfinished: bool | None = None  # a recipe has begun on its file and not succeeded; None until looked up
         self.parent: Target | None = None
-        self.scope: Scope | None = None
         self.maker: Target | None = None  # the sibling whose job makes it
-        self.probe: Target | None = None  # stands in for an intermediate file, with the newest mtime of its sources
-        self.waiters: list[Any] | None = None
 
     @property
     def needs(self) -> list[Target]:
@@ -89,7 +96,7 @@ Edge = tuple[Target, int]
 
 
 class PatternRule:
-    __slots__ = ("targets", "needs", "templates", "recipe", "terminal", "in_use", "deferred", "key")
+    __slots__ = ("targets", "needs", "templates", "recipe", "terminal", "in_use", "deferred", "key", "fits_anything")
 
     def __init__(
         self,
@@ -100,6 +107,7 @@ class PatternRule:
         deferred: str | None = None,
     ) -> None:
         self.targets = targets
+        self.fits_anything = ("", "") in targets
         self.needs = needs
         self.templates = [(*name.partition("%"), bool(is_wild(name)), kind) for name, kind in needs]
         """Each prerequisite split at its `%`, with whether it has wildcards, and its kind."""

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
-from itertools import repeat
+from itertools import islice, repeat
 from stat import S_ISLNK
 
 from pwflow.frontends.makefile.expansion import Expander, Scope
@@ -105,17 +105,14 @@ class FileFinder:
                     return (number, index), path
         return None
 
-    def mtime(self, target: Target) -> int:
-        """Set and return the target's mtime. A file that is not here is looked for on the search paths."""
-        mtime = MISSING if target.phony else self.mtime_at(target.path)
-        if mtime == MISSING and not target.phony and target.path == target.name:
-            found = self.search(target.name) if self._search_paths else None
-            if found is None and target.name.startswith("-l"):
-                found = self._library(target.name[2:])
-            if found and found.removeprefix("./") != target.name:
-                mtime = self._found_at(target, found)
-        target.mtime = mtime
-        return mtime
+    def mtime_elsewhere(self, target: Target) -> int:
+        """Look on the search paths for a file that is not here."""
+        if target.phony or target.path != target.name:
+            return MISSING
+        found = self.search(target.name) if self._search_paths else None
+        if found is None and target.name.startswith("-l"):
+            found = self._library(target.name[2:])
+        return self._found_at(target, found) if found and found.removeprefix("./") != target.name else MISSING
 
     def mtime_at(self, path: str) -> int:
         if path[-1] == ")" and (member := split_member(path)):
@@ -202,6 +199,7 @@ class FileFinder:
 _Candidate = tuple[PatternRule, tuple[str, str]]  # a rule with one of its target patterns
 
 _LONGEST_CHAIN = 6
+_SAMPLE = 4
 _MOST_ENDINGS = 100  # further file endings, such as `.0001` and `.0002`, are not told apart
 _FIRST_STAND_IN = 0x100
 """The characters from here on stand in for parts of folders. No name has them, since names are held as bytes."""
@@ -215,7 +213,7 @@ class _Fit:
 
     __slots__ = ("rule", "pattern", "folder", "stem", "needs", "literal")
     needs: list[tuple[str, int, _Fit | None]]  # each with its kind, and how to make it if it does not exist
-    literal: list[str]  # those in which the stem has no part, and which so are not intermediate
+    literal: tuple[str, ...]  # those in which the stem has no part, and which so are not intermediate
 
     def __init__(self, rule: PatternRule, pattern: tuple[str, str], folder: str, stem: str) -> None:
         self.rule = rule
@@ -238,12 +236,13 @@ class ImplicitSearch:
     def find_recipe(self, target: Target) -> None:
         target.searched = True
         name = target.name
-        match = self._match(target, name)
-        if match is None and self._files.recipes_run and self._files.forget_listings(target.mtime == MISSING):
+        if match := self._match(target, name):
+            return self._apply(target, match)
+        if self._files.recipes_run and self._files.forget_listings(target.mtime == MISSING):
             self._impossible.clear()
             self._filter.forget_folders()
             match = self._match(target, name)
-        if match is None and name[-1] == ")" and (member := split_member(name)):
+        if name[-1] == ")" and match is None and (member := split_member(name)):
             match = self._match(target, f"({member[1]})")
         if match:
             self._apply(target, match)
@@ -254,12 +253,9 @@ class ImplicitSearch:
             fitting = promising = self._filter.candidates
         else:
             fitting, promising = self._filter.for_name(name)
-        if not promising:
+        if not (promising and (fits := _fits(promising, name))):
             return None
-        fits = _fits(promising, name)
-        if not fits:
-            return None
-        if len(fits) > 1 or _ANYTHING in fits[0].rule.targets:
+        if len(fits) > 1 or fits[0].rule.fits_anything:
             fits = _ranked(fits, fitting, name, chained)
         passed_over = self._passed_over
         for may_chain in (False, True):
@@ -270,7 +266,7 @@ class ImplicitSearch:
         return None if is_lenient or passed_over == self._passed_over else self._match(target, name, chained, True)
 
     def _try(self, target: Target, fit: _Fit, may_chain: bool, is_lenient: bool) -> bool:
-        files, fit.needs, fit.literal = self._files, [], []
+        files, fit.needs, fit.literal = self._files, [], ()
         for name, kind in self._needs(target, fit):
             known, chain = self._database.targets.get(name), None
             if not ((known and known.is_target) or kind == WAIT):
@@ -302,7 +298,7 @@ class ImplicitSearch:
             if percent:
                 name = f"{fit.folder}{before}{fit.stem}{after}"
             else:
-                fit.literal.append(name := before)
+                fit.literal += (name := before,)
             if has_wildcards:
                 needs += zip(matching_paths(name) or [name], repeat(kind))
             else:
@@ -320,7 +316,7 @@ class ImplicitSearch:
             expanded = self.scopes.expander.expand_in(scope, with_stem(word, "$(*F)" if fit.folder else "$*"), None)
             needs = [(folder + name, max(kind, its_kind)) for name, its_kind in parse_needs(expanded)]
             if "%" not in word:
-                fit.literal += [name for name, _ in needs]
+                fit.literal += tuple([name for name, _ in needs])
             yield from needs
             if "|" in expanded:
                 kind = ORDER_ONLY
@@ -372,20 +368,22 @@ class ImplicitSearch:
 
 
 def _fits(candidates: list[_Candidate], name: str) -> list[_Fit]:
-    folder, slash, last = ("", "", name) if name[-1] == ")" else name.rpartition("/")
     fits = []
     for rule, pattern in candidates:
         before, after = pattern
-        start, rest = ("", name) if "/" in before or "/" in after else (folder + slash, last)
+        folder, rest = "", name
+        if not ("/" in before or "/" in after or name[-1] == ")"):
+            folder, slash, rest = name.rpartition("/")
+            folder += slash
         stem = rest.removeprefix(before).removesuffix(after)
-        if len(before) + len(stem) + len(after) == len(rest) and (stem or start) and not rule.in_use:
-            fits.append(_Fit(rule, pattern, start, stem))
+        if before + stem + after == rest and (stem or folder) and not rule.in_use:
+            fits.append(_Fit(rule, pattern, folder, stem))
     return fits
 
 
 def _ranked(fits: list[_Fit], fitting: list[_Candidate], name: str, chained: bool) -> list[_Fit]:
     """Shortest stem first. Unless it is terminal, a rule for any name is kept only where no other pattern fits."""
-    specific = [fit for fit in fits if fit.rule.terminal or _ANYTHING not in fit.rule.targets]
+    specific = [fit for fit in fits if fit.rule.terminal or not fit.rule.fits_anything]
     if len(specific) < len(fits) and (chained or any(fit.pattern != _ANYTHING for fit in _fits(fitting, name))):
         fits = specific
     return sorted(fits, key=lambda fit: len(fit.folder) + len(fit.stem))
@@ -516,7 +514,9 @@ class RuleFilter:
         group = self._group = self._groups.get(head) or self._groups.setdefault(head, _FolderGroup())
         if (group.stand_ins, group.recipes_run) != (stand_ins, self._recipes_run):
             group.stand_ins, group.recipes_run = stand_ins, self._recipes_run
-            known = [(start, tails, self._names_from(start)) for start, tails in group.absent.items()]
+            known = [
+                (start, tails, self._names_from(start.translate(stand_ins))) for start, tails in group.absent.items()
+            ]
             if found := [(start, tail) for start, tails, names in known for tail in tails if tail + "\n" in names]:
                 group.present.update(found)
                 group.absent, group.obtainable, group.shortlists, group.links = defaultdict(list), {}, {}, {}
@@ -563,14 +563,22 @@ class RuleFilter:
 
     def _may_exist(self, head: str, tail: str) -> bool:
         group = self._group
-        if "/" in tail or tail[-1:] == ")" or (head, tail) in group.present or tail + "\n" in self._names_from(head):
+        if "/" in tail or tail[-1:] == ")" or (head, tail) in group.present:
+            return True
+        real = head.translate(group.stand_ins)
+        if (real not in self._names_by_head and self._is_common(real, tail)) or tail + "\n" in self._names_from(real):
             return True
         group.absent[head].append(tail)
         return False
 
+    def _is_common(self, head: str, tail: str) -> bool:
+        """Whether a few of the folder's names show this shape, which spares going through all of a large one."""
+        cut = head.rfind("/") + 1
+        few = islice(self._files.listing(head[:cut], keep=False), _SAMPLE)
+        return any(name.endswith(tail) and name.startswith(head[cut:]) for name in few)
+
     def _names_from(self, head: str) -> str:
-        """Names, each ending in a newline, among which are all with this head in the folder last asked about."""
-        head = head.translate(self._group.stand_ins)
+        """Names, each ending in a newline, among which are all with this head, which has no stand-ins."""
         if head not in self._names_by_head:
             found = []
             for start in (head, *(f"{folder.rstrip('/')}/{head}" for folder in self._files.search_folders)):

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from time import monotonic, time
 from typing import TYPE_CHECKING
 
@@ -48,6 +50,8 @@ class JobLog:
         self._options = options
         self._began = began
         self._log: RunLog | None = None
+        self._due: list[Callable[[], None]] = []
+        """Events are put together at the next flush. Just after a fork, each page that this touches would be copied."""
         self._held: list[LogEvent] = []
         self._unlisted: list[TaskSpec] = []
         self._task_ids: dict[Target, int] = {}
@@ -66,19 +70,25 @@ class JobLog:
             self._announce(self._log, cores)
 
     def started(self, job: MakeJob, number: int) -> None:
-        command, name, now = job.by_hand, to_system(job.target.name), round(time(), 4)
+        self.task_count += number == 1
+        self._due.append(partial(self._started, job, number, self.task_count, time(), monotonic()))
+
+    def ended(self, attempt: LocalAttempt, again: bool, is_cancelled: bool) -> None:
+        self._due.append(partial(self._ended, attempt, again, is_cancelled, time(), monotonic()))
+
+    def _started(self, job: MakeJob, number: int, total: int, when: float, clock: float) -> None:
+        command, name, now = job.by_hand, to_system(job.target.name), round(when, 4)
         if number == 1:
             rule = RuleSpec((to_system(job.place[0]), job.place[1]), job.place, to_system(job.target.label or ""))
             deps = [self._task_ids[need] for need in job.needs if need in self._task_ids]
-            self._unlisted.append(TaskSpec(self.task_count, name, rule, deps))
-            self._task_ids.update(dict.fromkeys(job.owners, self.task_count))
-            self.task_count += 1
+            self._unlisted.append(TaskSpec(total - 1, name, rule, deps))
+            self._task_ids.update(dict.fromkeys(job.owners, total - 1))
         self._attempt_count += 1
-        self._attempt_ids[job] = self._attempt_count, monotonic()
+        self._attempt_ids[job] = self._attempt_count, clock
         event: AttemptStartedEvent = {
             "event": "attempt_started", "time": now, "node": self._task_ids[job.target.entry_of or job.target],
             "cores": job.properties.request.cores / CORE if job.properties else 1,
-            "reason": to_system(job.reason), "total": self.task_count,
+            "reason": to_system(job.reason), "total": total,
             "id": self._attempt_count, "task": name, "host": _HOST, "attempt": number,
         }  # fmt: skip
         if len(command) < _LONGEST_COMMAND:
@@ -87,13 +97,13 @@ class JobLog:
             event["secrets"] = secrets
         self._held.append(event)
 
-    def ended(self, attempt: LocalAttempt, again: bool, is_cancelled: bool) -> None:
-        job, name, now = attempt.job, to_system(attempt.job.target.name), round(time(), 4)
+    def _ended(self, attempt: LocalAttempt, again: bool, is_cancelled: bool, when: float, clock: float) -> None:
+        job, name, now = attempt.job, to_system(attempt.job.target.name), round(when, 4)
         attempt_id, began = self._attempt_ids.pop(job)
         event: AttemptEndedEvent = {
             "event": "attempt_ended", "time": now, "cause": "ok",
             "id": attempt_id, "task": name, "host": _HOST, "attempt": attempt.number,
-            "seconds": round(monotonic() - began, 4), "cpu_us": int(attempt.cpu_seconds * 1e6),
+            "seconds": round(clock - began, 4), "cpu_us": int(attempt.cpu_seconds * 1e6),
         }  # fmt: skip
         if attempt.peak_memory:
             event["peak_mem"] = attempt.peak_memory
@@ -114,6 +124,9 @@ class JobLog:
 
     def flush(self) -> None:
         """Write what is held, with the new tasks listed before what has become of them."""
+        due, self._due = self._due, []
+        for note in due:
+            note()
         tasks, events, self._unlisted, self._held = self._unlisted, self._held, [], []
         if self._log:
             self._graph.add(tasks)
@@ -122,7 +135,7 @@ class JobLog:
             self._log.flush()
 
     def expect(self, total: int) -> None:
-        self._held.append({"event": "planned", "to_check": total, "hosts": [_HOST]})
+        self._due.append(lambda: self._held.append({"event": "planned", "to_check": total, "hosts": [_HOST]}))
 
     def close(self, outcome: str) -> None:
         self.flush()

@@ -5,11 +5,10 @@ from __future__ import annotations
 import errno
 import gc
 import os
-import signal
 import sys
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.frontends.makefile import loading
 from pwflow.frontends.makefile.building.jobs import JobExpander, MakeJob, is_blank, names_make
@@ -23,6 +22,11 @@ from pwflow.frontends.makefile.output import MakeError
 from pwflow.frontends.makefile.reader import LARGEST_MAKEFILE, Makefile
 from pwflow.frontends.makefile.rules.database import FINISHED, MISSING, NEWEST, NORMAL, OLDEST, UNVISITED, Target
 from pwflow.frontends.makefile.rules.search import FileFinder, ImplicitSearch
+
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # the wrapper's enums would cost each forked make page faults
 
 _MOST_READINGS = 1000
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
@@ -33,7 +32,7 @@ _FEW_NAMES = 500
 
 
 def parse_folders(text: str) -> list[str]:
-    return [folder.rstrip("/") or "/" for folder in re.split(f"[{SPACE}:]+", text) if folder]
+    return [folder.rstrip("/") or "/" for folder in text.replace(":", " ").split()]
 
 
 class FileFinder:

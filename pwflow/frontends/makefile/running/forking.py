@@ -31,7 +31,7 @@ from pwflow.remote.wire.loop import Loop
 if TYPE_CHECKING:
     import signal
 else:
-    import _signal as signal  # the wrapper's enums would cost each fork some sixty page faults
+    import _signal as signal  # the wrapper's enums would cost each fork page faults
 
 _HELD_BACK = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _after_cd = re.compile(r"(?s)cd +(?!-)([\w./+-]+) *(?:&&|;) *(.*)").fullmatch

@@ -49,14 +49,14 @@ def test_a_staged_task_is_repeated_in_the_projects_folder(project, ssh_hosts):
     assert undocumented(run.events()) == set()
 
 
-def test_a_makefile_is_given_no_total_while_it_runs_and_keeps_its_last_words(project, ssh_hosts):
+def test_a_makefile_is_given_no_false_total_while_it_runs_and_keeps_its_last_words(project, ssh_hosts):
     ssh_hosts.write_hosts(project.path, ["node1 2"])
     project.write("Makefile", f"c: b ; @echo no such header >&2; exit 4\nb: a ; @{HOLD}\na: ; @true\n")
     for flags in ([], ["-j", "hosts.yml"]):
         (project / "go").unlink(missing_ok=True)
         run = project.start(*flags)
         wait_for(lambda run=run: run.events("attempt_started", task="b"), "b to start")
-        assert re.search(r"\n1 done, 1 running, \S+ so far\n", project.run("--status").out)
+        assert re.search(r"\n1(/3)? done, 1 running, \S+ so far\n", project.run("--status").out)
         project.write("go")
         assert undocumented(run.wait(status=2).events()) == set()
     assert "exit status 4\n  > no such header\n" in project.run("--status").out

@@ -270,9 +270,7 @@ def test_a_run_with_no_cache_and_no_url_imports_neither(project):
     project.workflow("""file("out", run="echo > out")""")
     imports = project.run(env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     assert "pwflow.running" in imports
-    assert not re.search(
-        r"fsspec|aiohttp|urls|_store|result_cache|file.caching", imports
-    )
+    assert not re.search(r"fsspec|aiohttp|urls|_store|result_cache|file.caching", imports)
 
 
 def test_a_file_that_an_earlier_run_of_the_task_left_is_an_input(project, cache, copy):

@@ -124,6 +124,17 @@ def folders_above(folder: str) -> Iterator[str]:
         yield (folder := folder_of(folder[:-1]))
 
 
+def large_table() -> dict[str, Any]:
+    """An empty dict for very many keys.
+
+    A dict that has only ever had text as keys stores no hashes, so each collision, and each move to a larger table,
+    reads a key from far away in memory. One key of another type ends that for good.
+    """
+    table: dict[Any, Any] = {None: None}
+    del table[None]
+    return table
+
+
 def added_since(table: dict[str, Any], size: int) -> list[str]:
     """The keys that a table has gained since it had this size."""
     return list(islice(reversed(table), len(table) - size))[::-1] if size else list(table)

@@ -98,20 +98,14 @@ class Pattern:
                     yield from self._splits_from(path, index + 1, end + len(literal), {**known, name: value})
             end = -1 if is_last or end == start else path.rfind(literal, start, end + len(literal) - 1)
 
-    def match_all(self, paths: list[str]) -> list[dict[str, str] | None]:
-        if len(self.names) != 1:
-            return list(map(self._compiled(), paths))
-        (only,), fullmatch = self.names, _compile(self._regex(), self.text).fullmatch
-        return [{only: found[1]} if found else None for found in map(fullmatch, paths)]
+    def match_all(self, paths: list[str]) -> list[re.Match[str] | None]:
+        """`fill` takes such a match in place of the wildcards."""
+        return list(map(_compile(self._regex(), self.text).fullmatch, paths))
 
     def _first_match(self, path: str) -> dict[str, str] | None:
-        return self._compiled()(path)
-
-    def _compiled(self) -> Callable[[str], dict[str, str] | None]:
         # Compiling waits until now, since the patterns of inputs are only ever filled.
-        if self.match == self._first_match:
-            self.match = self._matcher()
-        return self.match
+        self.match = self._matcher()
+        return self.match(path)
 
     def _matcher(self) -> Callable[[str], dict[str, str] | None]:
         regex = _compile(self._regex(), self.text)

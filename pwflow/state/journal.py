@@ -37,6 +37,7 @@ from typing import BinaryIO
 from zlib import crc32
 
 from pwflow.errors import PwflowError
+from pwflow.model.paths import large_table
 from pwflow.remote.files.aside import copy_access, free_name, share
 from pwflow.remote.wire.protocol import to_json
 
@@ -60,7 +61,7 @@ class Journal:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.tables: Tables = {kind: {} for kind in KINDS}
+        self.tables: Tables = {kind: large_table() if kind == DONE else {} for kind in KINDS}
         self.unsynced: list[str] = []
         """The keys in DONE whose outputs are not known to be on disk: those set since `mark_synced`, or named there."""
         self.is_damaged = False

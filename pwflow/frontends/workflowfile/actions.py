@@ -108,8 +108,8 @@ class Actions:
         if "log" in uses or "scratch" in uses:
             values.update(log=as_operands((filled_path(task, "log") or "LOG",))[0], scratch="SCRATCH")
             values.update(on_host or ())
-        if task.wildcards:
-            values.update(task.wildcards)
+        if wildcards := task.wildcards:
+            values.update(wildcards)
         if "params" in uses:
             values["params"] = self.recipes.params(task)
         if "checkpoint" in uses:
@@ -179,7 +179,7 @@ class Actions:
                 request = _on_nodes(request, properties.nodes, properties.first or {})
             if self.recipes.may_have_software(task):  # which may depend on its wildcards
                 return _with_software(request, self.recipes.software_envs.of(task), bool(properties.nodes))
-            if task.wildcards and not any(map(callable, (properties.cores, properties.mem, properties.gpus))):
+            if task.has_wildcards and not any(map(callable, (properties.cores, properties.mem, properties.gpus))):
                 self._requests[properties] = request
         return request
 
@@ -215,7 +215,7 @@ class Actions:
             is_vouched_for = passed.get(task.declaration) == len(task.input) and not task.parts
             if task.has_action and not (is_vouched_for and "".join([*task.input, *task.output]).isascii()):
                 self.validate(task, inputs_are_known=not task.parts)
-                if task.wildcards and self._stands_for_its_rule(task):
+                if task.has_wildcards and self._stands_for_its_rule(task):
                     passed[task.declaration] = len(task.input)
 
     def _stands_for_its_rule(self, task: Task) -> bool:

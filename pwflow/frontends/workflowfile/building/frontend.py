@@ -91,7 +91,6 @@ class WorkflowFrontEnd:
         self._watch = InputWatch(loaded)
         self.tasks: list[Task] = []
         """The tasks that the master has been given, by their ids."""
-        self._ids: dict[Task, TaskId] = {}
         self._rules: dict[object, RuleSpec] = {}
         self._places: dict[CallSite, Place] = {}
         self._timeouts: dict[Task, float] = {}
@@ -113,12 +112,8 @@ class WorkflowFrontEnd:
                 say(f"no task makes {name} yet, so each `later` is asked for it in turn")
 
     def plan(self) -> TaskBatch:
-        specs, targets = self._specs(self._loaded.unsettled), self._ids_of(self._plan.targets)
+        specs, targets = self._specs(self._loaded.unsettled), _ids_of(self._plan.targets)
         return TaskBatch(specs, targets + self._temp_nodes.targets() if self._temp_nodes else targets)
-
-    def _ids_of(self, tasks: Sequence[Task]) -> list[TaskId]:
-        """Tasks that are plainly up to date have no id, and are left out."""
-        return [self._ids[task] for task in tasks if task in self._ids]
 
     def _specs(self, tasks: Sequence[Task]) -> list[TaskSpec]:
         temps = {task for task in tasks if task.declaration.properties.temp and task.role is FILE}
@@ -134,12 +129,12 @@ class WorkflowFrontEnd:
         for task, seconds in zip(tasks, self._durations.expected(tasks), strict=True):
             declaration = task.declaration
             # The `file` declarations that one line makes in a loop count as one rule, unless they have properties.
-            key = declaration if task.wildcards else declaration.site, declaration.properties, task.role
+            key = declaration if task.has_wildcards else declaration.site, declaration.properties, task.role
             spec = TaskSpec(
                 len(self.tasks),
                 task.name,
                 self._rules.get(key) or self._rules.setdefault(key, self._rule(task)),
-                self._ids_of(task.deps) if task.deps else (),
+                _ids_of(task.deps) if task.deps else (),
                 task.makes,
                 seconds,
                 self._sure_request(task) if task.deps and may_skip_checks else None,
@@ -149,7 +144,7 @@ class WorkflowFrontEnd:
             )
             if task.deps and task.has_action:
                 self._to_be_read.update(task.deps)
-            self._ids[task] = spec.id
+            task.id = spec.id
             self.tasks.append(task)
             if self._temp_nodes:
                 specs += self._temp_nodes.specs_for(task, spec)
@@ -174,7 +169,7 @@ class WorkflowFrontEnd:
         return RuleSpec(
             place,
             family=(declaration.site, declaration.name) if declaration.name else declaration.site,
-            pattern=declaration.output[0] if task.wildcards and declaration.output else None,
+            pattern=declaration.output[0] if task.has_wildcards and declaration.output else None,
             group=not task.has_action,
             stands_for_inputs=task.role is not FILE,
             tolerant=task.role is OPTIONAL,
@@ -264,7 +259,7 @@ class WorkflowFrontEnd:
         try:
             if task in self._plan.unexpanded:
                 tasks, deps = self._loaded.expand(task)
-                specs, ids = self._specs(tasks), self._ids_of(deps)
+                specs, ids = self._specs(tasks), _ids_of(deps)
                 return Expanded(specs, ids + self._temp_nodes.read_by(task) if self._temp_nodes else ids)
             if not task.has_action:
                 return _PRESENT
@@ -305,7 +300,7 @@ class WorkflowFrontEnd:
         has_leads = self._cache and self._cache.lookup.has_leads(task)
         if left and (named.is_opaque or named.globs or callable(task.declaration.run) or has_leads):
             needed = [dep for dep in upstream([task]) if dep in left and dep is not task and dep.status != ABANDONED]
-            return stale._replace(also_needs=self._ids_of(needed))
+            return stale._replace(also_needs=_ids_of(needed))
         return stale
 
     def _from_cache(self, cache: CachedResults, task: Task, may_take: bool, wanted: bool) -> Steps[Fresh | None]:
@@ -501,7 +496,7 @@ class WorkflowFrontEnd:
                     if record.outputs[0].mtime == LEFT:
                         continue
                     self._freshness.left.discard(task)
-                    if task in self._ids and not task.is_temp:
+                    if task.id is not None and not task.is_temp:
                         self._note_made(task, record.outputs, _ANOTHER_RUN, False)
 
     def abandoned(self, spec: TaskSpec) -> None:
@@ -580,6 +575,11 @@ class WorkflowFrontEnd:
         from pwflow.frontends.workflowfile.building.housekeeping import StrayCopies
 
         return StrayCopies(self._loaded, self._say)
+
+
+def _ids_of(tasks: Sequence[Task]) -> list[TaskId]:
+    """Tasks that are plainly up to date have no id, and are left out."""
+    return [task.id for task in tasks if task.id is not None]
 
 
 def _as_check(steps: Steps[CheckResult]) -> CheckResult:

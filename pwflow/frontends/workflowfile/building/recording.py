@@ -260,8 +260,8 @@ class ProvenanceWriter:
                 if self._long_commands[shared] > _MOST_LONG_COMMANDS:
                     command = command.replace(" ".join(task.input[1:]), "...")
             how["command"] = _hidden(command, masks, task)
-        elif task.wildcards:
-            how["wildcards"] = task.wildcards
+        elif wildcards := task.wildcards:
+            how["wildcards"] = wildcards
         return how
 
     def _shared_by(self, action: TaskAction, is_call: bool) -> str:
@@ -272,7 +272,7 @@ class ProvenanceWriter:
         scope = declaration.scope if self._loaded.plan.registry.parts else ""  # a part may be included twice
         key = declaration.site, declaration.name, scope, software, function
         shared = self._shared.get(key) or self._shared.setdefault(key, self._share(task, software, function))
-        if task.wildcards and not (callable(declaration.run) or recipes.may_have_software(task)):
+        if task.has_wildcards and not (callable(declaration.run) or recipes.may_have_software(task)):
             self._of_rules[declaration] = shared
         return shared
 
@@ -305,7 +305,7 @@ class ProvenanceWriter:
         stored = plain_data(params, lambda text: _hidden(text, masks, task), is_credential)
         if len(to_json(stored)) > _LONGEST_UNSHARED:
             stored = self._loaded.records.share(stored)
-        if task.wildcards and params is task.declaration.properties.params:
+        if task.has_wildcards and params is task.declaration.properties.params:
             self._fixed_params[task.declaration] = stored, credentials
         return stored, credentials
 
@@ -325,7 +325,7 @@ class ProvenanceWriter:
             "workflow": [*plan.registry.sources, sys.argv[0]][0],
             "targets": [key if key in plan.producers else hide(word) for key, word in keys.items()],
             "given": [name for name, _ in self._loaded.settings.params],
-            "rule": declaration.name or (declaration.output[0] if task.wildcards else ""),
+            "rule": declaration.name or (declaration.output[0] if task.has_wildcards else ""),
             "place": show_place(task.place),
             "parameters": plain_data(parameters, hide, is_credential),
         }

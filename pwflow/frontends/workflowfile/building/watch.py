@@ -355,10 +355,11 @@ def recheck(
     This machine may not yet see what other hosts among the `writers` have made, so that is taken from the records.
     """
     before, mentions = loaded.stat_cache, loaded.freshness.mentions
-    sources = before.source_keys() - before.directories
-    tokens, removed = look_through_links([*filter(sources.__contains__, before.tokens)]), []
+    sources = before.source_files()
+    tokens, removed = look_through_links(sources), []
+    are_all_there = len(tokens) == len(sources)
     tokens.update(loaded.plan.known.url_tokens)
-    for key in sorted(sources - tokens.keys()):
+    for key in () if are_all_there else sorted(set(sources) - tokens.keys()):
         if os.path.lexists(key) or watch.is_changed_by_tasks(key):
             tokens[key] = before.tokens[key]
         elif key in loaded.plan.producers:

@@ -220,14 +220,14 @@ class Templates:
                 raise PwflowError(str(error), task.place) from None
             if template.uses:  # a command with no placeholder is cheaper to parse again than to keep
                 self._by_text[key] = template
-        if task.wildcards and not first:
+        if task.has_wildcards and not first:
             self.by_rule[task.declaration] = template
         return template
 
     def to_run(self, task: Task, first: bool = False) -> Template:
         """The same, but with `./` before a path that starts with a wildcard whose value would make it an option."""
         template = (not first and self.by_rule.get(task.declaration)) or self.of(task, first)
-        for value in task.wildcards.values() if task.wildcards else ():
+        for value in (task.wildcards or {}).values():
             if value[:1] == "-" and type(template) is Template:
                 from pwflow.frontends.workflowfile.commands.operands import with_operands
 

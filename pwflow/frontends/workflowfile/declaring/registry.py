@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import filterfalse
+from itertools import compress, filterfalse
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import (
     wildcards_in,
     with_own_values,
 )
-from pwflow.model.paths import check_output, folder_of, key_of
+from pwflow.model.paths import check_output, folder_of, key_of, large_table
 from pwflow.remote.patterns import Pattern, escape
 from pwflow.remote.python.script import PythonScript
 
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.declaring.parts import Part
 
 Fits = tuple[list[str], list[Any]]
-"""The keys that fit a rule, and the wildcards of each."""
+"""The keys that fit a rule, and the match of each."""
 Candidate = tuple[Pattern, "Rule"]
 _ByEnds = dict[tuple[str, str], list[Candidate]]
 _FEW_ENDS = 4  # up to here, trying each pattern on a whole batch is quicker than sorting the batch by its ends
@@ -47,7 +47,7 @@ class Registry:
 
     def __init__(self) -> None:
         self.root = os.getcwd()
-        self.files: dict[str, Declaration] = {}
+        self.files: dict[str, Declaration] = large_table()
         self.directories: dict[str, Declaration] = {}
         self.named: dict[str, Declaration] = {}
         self.rules = RuleIndex()
@@ -323,11 +323,11 @@ class Rule:
             return entries if type(entries[0]) is str else (entries[0].fill(wildcards),)
         return tuple([entry if type(entry) is str else entry.fill(wildcards) for entry in entries])
 
-    def fill_all_inputs(self, wildcards: list[dict[str, str]]) -> Iterable[tuple[str, ...]]:
+    def fill_all_inputs(self, matches: list[Any]) -> Iterable[tuple[str, ...]]:
         """The result of `fill_inputs` for each of many tasks."""
         entries = self.declaration.input
-        columns = [[entry] * len(wildcards) if type(entry) is str else map(entry.fill, wildcards) for entry in entries]
-        return zip(*columns, strict=True) if columns else [()] * len(wildcards)
+        columns = [[entry] * len(matches) if type(entry) is str else map(entry.fill, matches) for entry in entries]
+        return zip(*columns, strict=True) if columns else [()] * len(matches)
 
 
 def _for_keys(pattern: Pattern, root: str) -> Pattern:
@@ -388,18 +388,13 @@ class RuleIndex:
         for candidates, group in self._by_candidates(keys):
             for pattern, rule in candidates:
                 found = pattern.match_all(group)
-                if misses := found.count(None):
-                    fitting = [key for key, wildcards in zip(group, found, strict=True) if wildcards is not None]
-                    found = [wildcards for wildcards in found if wildcards is not None]
-                else:
-                    fitting = group
-                if misses < len(group):
+                if fitting := list(compress(group, found)):
                     if not taken.isdisjoint(fitting) or pattern.is_in_doubt(fitting):
                         return None
                     taken.update(fitting)
-                    its_keys, its_wildcards = fits.setdefault(rule, ([], []))
+                    its_keys, its_matches = fits.setdefault(rule, ([], []))
                     its_keys += fitting
-                    its_wildcards += found
+                    its_matches += filter(None, found)
         return fits, list(filterfalse(taken.__contains__, keys)) if taken else keys
 
     def _by_candidates(self, keys: list[str]) -> Iterator[tuple[list[Candidate], list[str]]]:

@@ -158,7 +158,7 @@ class Freshness:
             return False
         text, run = None, declaration.run
         if not task.spans and (reads is task.input or len(reads) == len(task.input)):
-            is_bare = declaration.properties is DEFAULTS and not (task.wildcards or declaration.output_spans)
+            is_bare = declaration.properties is DEFAULTS and not (task.has_wildcards or declaration.output_spans)
             text = self._recipes.identities.get(run if is_bare and type(run) is str else declaration)
         text = text or self._recipes.identity(task)
         for key in task.makes:

@@ -114,7 +114,7 @@ class Recipes:
         declaration = task.declaration
         settings = self.settings(task) | self.orders(task)
         recipe = RecipeDigests(self.identity(task), self.action(task), settings)
-        if declaration in self.identities and task.wildcards and not self._fills_wildcards(task):
+        if declaration in self.identities and task.has_wildcards and not self._fills_wildcards(task):
             if not any(label.startswith((Label.WILDCARD, Label.SHAPE)) for label in settings):
                 self.shared[declaration] = recipe
         return recipe
@@ -124,7 +124,7 @@ class Recipes:
         declaration = task.declaration
         run, properties = declaration.run, declaration.properties
         is_shaped = task.spans or len(task.reads) != len(task.input)
-        if properties is self.plain and not task.wildcards and type(run) is str and self._root not in run:
+        if properties is self.plain and not task.has_wildcards and type(run) is str and self._root not in run:
             if len(self.identities) < _MOST_COMMANDS:
                 self.identities[run] = run
             return run + _shape(task) if is_shaped or declaration.output_spans else run
@@ -135,7 +135,7 @@ class Recipes:
         if has_software:
             text += str(self.software_envs.digests(task) or "")
         text += _shape(task)
-        if task.wildcards and not (is_shaped or has_software or callable(properties.params)):
+        if task.has_wildcards and not (is_shaped or has_software or callable(properties.params)):
             self.identities[declaration] = text
         return text
 
@@ -143,7 +143,7 @@ class Recipes:
         """The part of the identity that all tasks of a declaration share."""
         declaration, properties = task.declaration, task.declaration.properties
         text = self.action(task) + str(self._fixed_settings(task))
-        if task.wildcards:
+        if task.has_wildcards:
             text += self.portable(str(declaration.output))
         if properties.untracked:
             text += str(properties.untracked)
@@ -163,7 +163,7 @@ class Recipes:
         if orders is None:
             found = sorted(self.fingerprinter.orders(run, params).items())
             orders = {Label.ORDER + label: " ".join(digests) for label, digests in found}
-            if key and task.wildcards:
+            if key and task.has_wildcards:
                 self._orders[key] = orders
         return orders
 
@@ -194,12 +194,12 @@ class Recipes:
         settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
         if callable(declaration.properties.params):
             settings |= self._digest_params(self._written_params(task), task)
-        if task.wildcards and self._fills_wildcards(task):
+        if task.has_wildcards and self._fills_wildcards(task):
             env = fill_value(declaration.properties.env or {}, task.wildcards)
             settings |= self._digest_settings(task, self._written_params(task), env, filled_setup(task))
         if self.may_have_software(task):
             settings |= self.software_envs.digests(task)
-        if task.wildcards:
+        if task.has_wildcards:
             used = self.templates.of(task).uses if isinstance(declaration.run, str) else task.wildcards
             for name, value in task.wildcards.items():
                 if name in used:
@@ -293,7 +293,7 @@ class Recipes:
         """With the wildcards filled in. A function that gives them is called only once."""
         given = task.declaration.properties.params
         if not callable(given):
-            if given and task.wildcards and self._fills_wildcards(task):
+            if given and task.has_wildcards and self._fills_wildcards(task):
                 given = fill_value(given, task.wildcards)
             return given or {}
         if task not in self._params:

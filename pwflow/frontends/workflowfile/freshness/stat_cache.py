@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, MutableMapping, Sequence
+from itertools import filterfalse
 from os.path import isdir
 from time import time_ns
 from typing import Any, NamedTuple
@@ -70,10 +71,10 @@ class StatCache:
         """Whether no record describes the file. That includes a file inside a directory output."""
         return self._made_as(key) is None
 
-    def source_keys(self) -> set[str]:
-        """The keys of all sources that have a token."""
-        makers = zip(self.tokens, map(self._producers.get, self.tokens), strict=True)
-        return {key for key, maker in makers if not (maker and (key in maker.makes or self._made_as(key)))}
+    def source_files(self) -> list[str]:
+        """The keys of all sources that have a token, except directories."""
+        others = self.directories.union(filter(self._made_as, filter(self._producers.get, self.tokens)))
+        return list(filterfalse(others.__contains__, self.tokens) if others else self.tokens)
 
     def first_token(self, key: str) -> str | None:
         """The token that a source had when this run first looked at it. None for any other file."""
@@ -218,7 +219,7 @@ class StatCache:
 
     def take_made_from(self, other: StatCache) -> None:
         """Learn what tasks have made in this run. An output that is stale but kept may have no record to tell it."""
-        for key in (other._states.keys() & other.tokens.keys()) - other.source_keys():
+        for key in filter(other._made_as, other._states.keys() & other.tokens.keys()):
             self._states[key], self.tokens[key] = other._states[key], other.tokens[key]
 
     def store(self, state: str, success: Success) -> None:

@@ -74,13 +74,14 @@ class BulkPlanner:
             raise _NotPlain
         if len(others) < len(keys):
             self._add_tasks(_declared(filter(files.__contains__, keys) if others else keys, files), in_chain, waiting)
-        for rule, (paths, wildcards) in fits[0].items():
+        for rule, (paths, matches) in fits[0].items():
             if not rule.is_plain or rule in in_chain or rule.declaration.run is None or rule.declaration.scope:
                 raise _NotPlain
             each, spans = rule.declaration, rule.declaration.input_spans
+            wildcards = rule.keys[0] if rule.names else {}
             tasks = [
-                Task(makes[0], FILE, each, values, makes, makes, input, spans, input, NO_DEPS)
-                for makes, values, input in zip(zip(paths), wildcards, rule.fill_all_inputs(wildcards), strict=True)
+                Task(makes[0], FILE, each, wildcards, makes, makes, input, spans, input, NO_DEPS)
+                for makes, input in zip(zip(paths), rule.fill_all_inputs(matches), strict=True)
             ]
             self._add_tasks(tasks, [*in_chain, rule], waiting)
 

@@ -18,7 +18,7 @@ from pwflow.errors import cannot_look
 from pwflow.frontends.workflowfile.declaring.declaration import COMMAND_LINE, Entries
 from pwflow.frontends.workflowfile.declaring.registry import Registry
 from pwflow.frontends.workflowfile.planning.task import GROUP, Task, without_files
-from pwflow.model.paths import key_of
+from pwflow.model.paths import key_of, large_table
 from pwflow.remote.files.caching import CACHES_STAT, MAY_LAG, current_stat, refresh_name, revalidated
 
 if TYPE_CHECKING:
@@ -56,10 +56,10 @@ def times_in(token: str) -> tuple[int, int, int]:
 
 def look_through_links(keys: list[str]) -> dict[str, str]:
     """The present tokens of the files that exist, following links."""
-    tokens: dict[str, str] = {}
-    look_ahead(iter(keys), tokens)
-    look_at_files(filterfalse(tokens.__contains__, keys), tokens)
-    for key in filterfalse(tokens.__contains__, keys):
+    tokens: dict[str, str] = large_table()
+    look_ahead(left := iter(keys), tokens)
+    look_at_files(left, tokens)
+    for key in filterfalse(tokens.__contains__, keys) if len(tokens) < len(keys) else ():
         try:
             if S_ISREG((status := current_stat(key)).st_mode):
                 tokens[key] = token_of(key, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -88,9 +88,9 @@ class KnownPaths:
     """The search's results by key."""
 
     def __init__(self) -> None:
-        self.producers: dict[str, Task | None] = {}
+        self.producers: dict[str, Task | None] = large_table()
         """For each key, the task that makes it or the directory that it lies in; None for a source."""
-        self.tokens: dict[str, str] = {}
+        self.tokens: dict[str, str] = large_table()
         """The token of each source file."""
         self.directories: dict[str, Task] = {}
         """The sources that are directories, each with the group of its writers, which its readers wait for."""
@@ -151,7 +151,7 @@ class KnownPaths:
         """Take the paths that are plain files for sources, and return whether all are."""
         found = {key: self.ahead.pop(key) for key in keys if key in self.ahead} if self.ahead else {}
         look_at_files([key for key in keys if key not in found] if found else keys, found)
-        self.tokens.update(found)
+        self.tokens.update(found.items())  # given a dict, an empty one would become its copy
         self.producers.update(zip(found, repeat(None)))
         return len(found) == len(keys)
 

@@ -9,6 +9,7 @@ from pwflow.errors import Place
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, Spans, respan
 from pwflow.frontends.workflowfile.planning.lists import join
 from pwflow.model.paths import key_of
+from pwflow.remote.patterns import Pattern
 
 # A task's role. Only the first two have an action; the others stand for their inputs.
 FILE = "file"
@@ -48,7 +49,8 @@ class Task:
         "role",
         "has_action",
         "declaration",
-        "wildcards",
+        "_wildcards",
+        "has_wildcards",
         "output",
         "makes",
         "input",
@@ -57,6 +59,7 @@ class Task:
         "deps",
         "parts",
         "status",
+        "id",
     )
 
     def __init__(
@@ -64,7 +67,7 @@ class Task:
         name: str,
         role: str,
         declaration: Declaration,
-        wildcards: dict[str, str] | None,
+        wildcards: dict[str, str] | Pattern | None,
         output: tuple[str, ...],
         makes: tuple[str, ...],
         input: Sequence[str],
@@ -73,11 +76,13 @@ class Task:
         deps: list[Task],
         parts: Parts | None = None,
     ) -> None:
+        """In place of `wildcards`, the pattern that finds them in `name` saves more memory than the rest takes."""
         self.name = name
         self.role = role
         self.has_action = role is FILE or role is NAMED
         self.declaration = declaration
-        self.wildcards = wildcards
+        self._wildcards = wildcards
+        self.has_wildcards = bool(wildcards)
         self.output = output
         self.makes = makes
         self.input = input
@@ -86,9 +91,19 @@ class Task:
         self.deps = deps
         self.parts = parts
         self.status = UNLISTED
+        self.id: int | None = None  # its number with the master, which is given only the tasks that may have to run
 
     def __repr__(self) -> str:
         return f"<{self.role} {self.name}>"
+
+    @property
+    def wildcards(self) -> dict[str, str] | None:
+        given = self._wildcards
+        return given.match(self.name) if isinstance(given, Pattern) else given
+
+    @wildcards.setter
+    def wildcards(self, values: dict[str, str]) -> None:
+        self._wildcards = values
 
     @property
     def place(self) -> Place:

@@ -376,11 +376,9 @@ def recheck(
             if times_in(first)[2] and first != freshness.stat_cache.token_if_any(key):
                 changed[key] = None
     outdated = []
-    freshness.look_ahead([task for task in done if not writers.get(task)])
-    for task in done:
+    for task in freshness.failing(done):
         try:
-            passes = freshness.passes_as_recorded if writers.get(task) else freshness.passes
-            if not (passes(task) or task.declaration.properties.keep):
+            if not task.declaration.properties.keep:
                 if keys := [key for key in freshness.judge(task, False).changed if key not in watch.edited_by_tasks]:
                     outdated.append(task)
                     changed.update(dict.fromkeys(keys))

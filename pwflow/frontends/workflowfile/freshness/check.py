@@ -8,8 +8,9 @@ file that was only touched, the record is renewed, so that the test passes next 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from functools import cached_property
+from itertools import compress, repeat
 from stat import S_ISDIR
 from time import time
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -150,10 +151,13 @@ class Freshness:
             self._plan, lambda task: self._forcing.reason(task) or self._records.unfinished(task.makes)
         )
 
-    def passes(self, task: Task) -> bool:
-        """The digest test. It is most of a run with nothing to do, so the usual task costs no further call."""
+    def passes(self, task: Task, record: str | None = None, inputs: str | None = None) -> bool:
+        """The digest test. It is most of a run with nothing to do, so the usual task costs no further call.
+
+        The caller may have looked up the task's `record`, and the token of its `inputs`.
+        """
         records, declaration, reads = self._records, task.declaration, task.reads
-        record = records.done.get(task.name)
+        record = record or records.done.get(task.name)
         if record is None or task.name in records.started:
             return False
         text, run = None, declaration.run
@@ -177,11 +181,10 @@ class Freshness:
                         return False
                     self.left.add(task)
                 text += token_of_made(key)
-        inputs = self.stat_cache.tokens.get(reads[0]) if len(reads) == 1 else None if reads else ""
-        if inputs is None:
+        if reads and not inputs:
             inputs = self.stat_cache.joint_token(reads)
         hasher = new_short_hasher()
-        hasher.update(f"{text}\0\0\0{inputs}".encode("utf-8", "surrogatepass"))
+        hasher.update(f"{text}\0\0\0{inputs or ''}".encode("utf-8", "surrogatepass"))
         if record[:DIGEST] == hasher.hexdigest():  # which it cannot, if the task has undeclared inputs
             return True
         if not (reference := records.undeclared(task.name)):
@@ -189,7 +192,7 @@ class Freshness:
         hasher.update(self.undeclared.token(reference).encode())
         return record.startswith(hasher.hexdigest())
 
-    def passes_as_recorded(self, task: Task) -> bool:
+    def _passes_as_recorded(self, task: Task) -> bool:
         """The digest test for a task that has just run, if its outputs are as its record has them."""
         record = self._records.done.get(task.name)
         if record is None or task.name in self._records.started or record.startswith(NEVER_FRESH):
@@ -252,10 +255,35 @@ class Freshness:
         settings = success.settings | {DISTURBED + key: "?" for key in disturbed}
         self.stat_cache.store(NEVER_FRESH, success._replace(settings=settings))
 
-    def look_ahead(self, tasks: Sequence[Task]) -> None:
-        """Where `stat` is slow, have threads look at the outputs of tasks that are about to be tested."""
-        if (done := self._records.done) and len(tasks) > LONG_LIST:
-            look_ahead((key for task in tasks if task.name in done for key in task.makes), self._ahead)
+    def _look_ahead(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, str | None, str | None]]:
+        """The arguments of `passes` for each task. Where `stat` is slow, threads also look at the outputs.
+
+        A large table is read several times as fast in one go as between calls of `stat`, which push it out of the
+        processor's cache.
+        """
+        done, token = self._records.done, self.stat_cache.tokens.get
+        if not done or len(tasks) <= LONG_LIST:
+            return zip(tasks, repeat(None), repeat(None))
+        records = [done.get(task.name) for task in tasks]
+        look_ahead((key for task in compress(tasks, records) for key in task.makes), self._ahead)
+        inputs = [token(task.reads[0]) if len(task.reads) == 1 and not task.parts else None for task in tasks]
+        return zip(tasks, records, inputs, strict=True)
+
+    def failing(self, tasks: Sequence[Task]) -> Iterator[Task]:
+        """Those of the tasks that fail the digest test, except any of which a file cannot be looked at."""
+        trusted, stat_cache, generation = self.trusted, self.stat_cache, self.stat_cache.generation
+        to_look_at = self._look_ahead([task for task in tasks if not trusted.get(task)] if trusted else tasks)
+        for task in tasks:
+            try:
+                if trusted and trusted.get(task):
+                    passes = self._passes_as_recorded(task)
+                else:  # the caller's judgement of an earlier task may have outdated what was looked up
+                    looked_up = next(to_look_at)
+                    passes = self.passes(*looked_up) if stat_cache.generation == generation else self.passes(task)
+            except (OSError, PwflowError):
+                continue
+            if not passes:
+                yield task
 
     def settle(self, tasks: list[Task], wanted: list[Task], have_run: Container[str]) -> list[Task]:
         """Mark the tasks that pass the digest test, and return the rest, each after its inputs.
@@ -265,9 +293,8 @@ class Freshness:
         """
         done, passes, left = self._records.done, self.passes, self.left
         forcing = self._forcing if self._forcing.is_active else None
-        self.look_ahead(tasks)
         unsettled = []
-        for task in tasks:
+        for task, record, inputs in self._look_ahead(tasks):
             status = FRESH
             if task.deps:  # even a loop over nothing has a cost
                 for dep in task.deps:
@@ -282,7 +309,8 @@ class Freshness:
                 if task.parts:
                     self._plan.flatten(task)
                 try:
-                    status = FRESH if done and passes(task) and not (forcing and forcing.reason(task)) else UNSETTLED
+                    is_fresh = done and passes(task, record, inputs) and not (forcing and forcing.reason(task))
+                    status = FRESH if is_fresh else UNSETTLED
                 except (OSError, PwflowError):
                     status = UNSETTLED  # `judge` will meet the same error, and report it
                 if (task.declaration.properties.temp or (left and task in left)) and status == FRESH:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # One step through a regex: an escape, a character class, or any other character.
 _ATOM = r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|."
 # Holds unless the next character is in a segment that is `.` or `..`.
-_NOT_DOTS = r"(?!(?<![^/])\.\.?(?![^/]))(?!(?<=\.)(?<![^/]\.)\.(?![^/]))"
+_NOT_DOTS = r"(?!\.(?:(?<![^/]\.)\.?|(?<=\.\.)(?<![^/]\.\.))(?![^/]))"
 _BRACE = re.compile(r"\{\{|\}\}|\{(\w+)([:}])|[{}]")
 _MOST_SPLITS = 1000
 
@@ -97,6 +97,12 @@ class Pattern:
                 else:
                     yield from self._splits_from(path, index + 1, end + len(literal), {**known, name: value})
             end = -1 if is_last or end == start else path.rfind(literal, start, end + len(literal) - 1)
+
+    def wildcards_of(self, path: str) -> dict[str, str] | None:
+        """As `match`, for a path that is known to fit."""
+        if len(self.slots) == 1:
+            return {self.slots[0]: path[len(self.prefix) : -len(self.suffix) or None]}
+        return self.match(path)
 
     def match_all(self, paths: list[str]) -> list[re.Match[str] | None]:
         """`fill` takes such a match in place of the wildcards."""

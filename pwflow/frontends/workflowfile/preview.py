@@ -193,7 +193,7 @@ class Preview:
         if properties.vertex is not None and (job := loaded.vertex_job(task)):
             return job.show()
         template = loaded.templates.to_run(task)
-        if task.has_wildcards and (shown := template.show_plain(task.input, task.output, task.wildcards)):
+        if (wildcards := task.wildcards) and (shown := template.show_plain(task.input, task.output, wildcards)):
             return shown
         cores, mem = properties.cores, properties.mem
         cores = cores[0] if isinstance(cores, tuple) else cores  # the least of a range

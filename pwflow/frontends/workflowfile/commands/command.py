@@ -227,7 +227,8 @@ class Templates:
     def to_run(self, task: Task, first: bool = False) -> Template:
         """The same, but with `./` before a path that starts with a wildcard whose value would make it an option."""
         template = (not first and self.by_rule.get(task.declaration)) or self.of(task, first)
-        for value in (task.wildcards or {}).values():
+        may_have_dash = "-" in task.name or task.output != task.makes  # or else the name holds every value
+        for value in (task.wildcards or {}).values() if may_have_dash else ():
             if value[:1] == "-" and type(template) is Template:
                 from pwflow.frontends.workflowfile.commands.operands import with_operands
 

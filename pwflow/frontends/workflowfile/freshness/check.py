@@ -262,10 +262,11 @@ class Freshness:
         processor's cache.
         """
         done, token = self._records.done, self.stat_cache.tokens.get
-        if not done or len(tasks) <= LONG_LIST:
+        if not done:
             return zip(tasks, repeat(None), repeat(None))
         records = [done.get(task.name) for task in tasks]
-        look_ahead((key for task in compress(tasks, records) for key in task.makes), self._ahead)
+        if len(tasks) > LONG_LIST:
+            look_ahead((key for task in compress(tasks, records) for key in task.makes), self._ahead)
         inputs = [token(task.reads[0]) if len(task.reads) == 1 and not task.parts else None for task in tasks]
         return zip(tasks, records, inputs, strict=True)
 

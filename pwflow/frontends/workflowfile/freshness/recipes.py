@@ -190,18 +190,18 @@ class Recipes:
         return fingerprint
 
     def settings(self, task: Task) -> dict[str, str]:
-        declaration = task.declaration
+        declaration, wildcards = task.declaration, task.wildcards
         settings = {} if declaration.properties is DEFAULTS else dict(self._fixed_settings(task))
         if callable(declaration.properties.params):
             settings |= self._digest_params(self._written_params(task), task)
-        if task.has_wildcards and self._fills_wildcards(task):
-            env = fill_value(declaration.properties.env or {}, task.wildcards)
+        if wildcards and self._fills_wildcards(task):
+            env = fill_value(declaration.properties.env or {}, wildcards)
             settings |= self._digest_settings(task, self._written_params(task), env, filled_setup(task))
         if self.may_have_software(task):
             settings |= self.software_envs.digests(task)
-        if task.has_wildcards:
-            used = self.templates.of(task).uses if isinstance(declaration.run, str) else task.wildcards
-            for name, value in task.wildcards.items():
+        if wildcards:
+            used = self.templates.of(task).uses if isinstance(declaration.run, str) else wildcards
+            for name, value in wildcards.items():
                 if name in used:
                     settings[Label.WILDCARD + name] = digest(self.portable(value))
         if shape := _shape(task):
@@ -294,7 +294,7 @@ class Recipes:
         given = task.declaration.properties.params
         if not callable(given):
             if given and task.has_wildcards and self._fills_wildcards(task):
-                given = fill_value(given, task.wildcards)
+                given = fill_value(given, task.wildcards or {})
             return given or {}
         if task not in self._params:
             try:

@@ -78,7 +78,7 @@ class BulkPlanner:
             if not rule.is_plain or rule in in_chain or rule.declaration.run is None or rule.declaration.scope:
                 raise _NotPlain
             each, spans = rule.declaration, rule.declaration.input_spans
-            wildcards = rule.keys[0] if rule.names else {}
+            wildcards: Any = rule.keys[0] if rule.names else {}
             tasks = [
                 Task(makes[0], FILE, each, wildcards, makes, makes, input, spans, input, NO_DEPS)
                 for makes, input in zip(zip(paths), rule.fill_all_inputs(matches), strict=True)

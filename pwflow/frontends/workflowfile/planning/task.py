@@ -76,7 +76,7 @@ class Task:
         deps: list[Task],
         parts: Parts | None = None,
     ) -> None:
-        """In place of `wildcards`, the pattern that finds them in `name` saves more memory than the rest takes."""
+        """`wildcards` may be the pattern that finds them in `name`, since a dict is larger than the task itself."""
         self.name = name
         self.role = role
         self.has_action = role is FILE or role is NAMED
@@ -99,7 +99,7 @@ class Task:
     @property
     def wildcards(self) -> dict[str, str] | None:
         given = self._wildcards
-        return given.match(self.name) if isinstance(given, Pattern) else given
+        return given.wildcards_of(self.name) if isinstance(given, Pattern) else given
 
     @wildcards.setter
     def wildcards(self, values: dict[str, str]) -> None:

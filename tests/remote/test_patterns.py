@@ -53,6 +53,10 @@ def test_match_and_fill(text, path, wildcards):
     assert pickle.loads(pickle.dumps(pattern)).match(path) == wildcards
     if wildcards is not None:
         assert pattern.fill(wildcards) == path
+    [found] = Pattern(text).match_all([path])
+    assert (found is None) == (wildcards is None)
+    if found:
+        assert (Pattern(text).fill(found), Pattern(text).wildcards_of(path)) == (path, wildcards)
 
 
 def test_attributes():

@@ -40,6 +40,18 @@ def test_a_path_that_starts_with_a_dash_is_no_option(project):
     assert (project.read("-r.copy"), project.read("-named")) == ("a\nb\n", "a\n")
 
 
+def test_each_task_of_a_long_list_gets_its_own_wildcards(project):
+    numbers = range(-1, 17)
+    project.workflow(f"""
+        rule("{{n}}.one", run="echo {{n}} > {{n}}.tmp; mv {{n}}.tmp {{output}}")
+        rule("{{n}}/{{s}}.two", "{{n}}.one", "(cat {{input}}; echo {{s}}) > {{output}}")
+        task("default", expand("{{n}}/x.two", n={numbers}))
+    """)
+    project.run()
+    assert [project.read(f"{n}/x.two") for n in numbers] == [f"{n}\nx\n" for n in numbers]
+    assert project.run().ran == []
+
+
 def test_a_wildcard_that_starts_with_a_dash_is_no_option_where_it_starts_a_path(project):
     project.write("-n", "a\n")
     project.workflow(r"""

@@ -258,8 +258,7 @@ class Freshness:
     def _look_ahead(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, str | None, str | None]]:
         """The arguments of `passes` for each task. Where `stat` is slow, threads also look at the outputs.
 
-        A large table is read several times as fast in one go as between calls of `stat`, which push it out of the
-        processor's cache.
+        A large table is quicker to read in one go, since calls of `stat` push it out of the processor's cache.
         """
         done, token = self._records.done, self.stat_cache.tokens.get
         if not done:

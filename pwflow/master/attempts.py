@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pwflow.remote.wire import messages as wire
     from pwflow.software.builds import SoftwareReadiness
     from pwflow.state.events import ActionFields, AttemptEndedEvent, AttemptStartedEvent, FailureFields
-    from pwflow.state.records import Unfinished
+    from pwflow.state.records import HandoverPart, Unfinished
 
 _RESUME_LATER = 75
 """The exit status by which a task asks to be started again from its checkpoint."""
@@ -51,6 +51,7 @@ class OpenAttempt:
     folders: list[str] | None = None
     """The private folders of all its task's attempts. They share this list."""
     has_asked = may_publish = False
+    has_token = False  # True if it may come to its verdict without the master
     is_beaten = False
     """Another attempt has won, and may remove this one's files. So this one's output and failure would mislead."""
 
@@ -117,7 +118,7 @@ class Attempts:
             )
             if start.gang:
                 rank = [member.id for member in start.gang].index(start.id)
-                others = () if rank else tuple(hosts[member.host].name for member in start.gang[1:])
+                others = () if rank else tuple(member.id for member in start.gang[1:])
                 grant = grant._replace(attempt_id=start.gang[0].id, rank=rank, others=others)
             elif start.copy_of is not None:
                 if start.copy_of not in self.open:
@@ -168,8 +169,9 @@ class Attempts:
         if "env" in work["action"]:
             attempt.secrets = _secrets_in(work["action"]["env"], name)
         if start.may_copy:
-            info["speculative"] = True
-            attempt.folders = (start.copy_of is not None and self.open[start.copy_of].folders) or []
+            original = None if start.copy_of is None else self.open[start.copy_of]
+            info["speculative"] = original.message["attempt"]["speculative"] if original else start.id
+            attempt.folders = (original and original.folders) or []
             attempt.folders.append(message["outputs"]["private"])
         if self._storage.stages_files:
             message["staging"] = self._storage.stage_in(start, message["outputs"])
@@ -186,10 +188,10 @@ class Attempts:
 
             context = self._context
             cluster, has_running_partners = context.registry.cluster, context.scheduler.has_running_partners
-            self._gangs = Gangs(cluster, self._hosts, self._queue, self.cancel, has_running_partners)
+            self._gangs = Gangs(cluster, self._hosts, self.queue, self.cancel, has_running_partners)
         return self._gangs
 
-    def _queue(self, host: int, message: wire.ToWorker) -> None:
+    def queue(self, host: int, message: wire.ToWorker) -> None:
         self._outbox.append((host, message, ()))
 
     def flush_journal(self) -> None:
@@ -237,11 +239,11 @@ class Attempts:
     # While an attempt is on its host
 
     def recall(self, action: m.Recall) -> None:
-        self._queue(action.host, {"op": "recall", "ids": list(action.attempts)})
+        self.queue(action.host, {"op": "recall", "ids": list(action.attempts)})
 
     def cancel(self, action: m.Cancel) -> None:
         grace = 0 if action.at_once else self._context.settings.grace
-        self._queue(action.start.host, {"op": "cancel", "id": action.start.id, "grace": grace})
+        self.queue(action.start.host, {"op": "cancel", "id": action.start.id, "grace": grace})
 
     def give_verdict(self, action: m.Verdict) -> None:
         start, may_publish, folders = action.start, action.may_publish, None
@@ -250,7 +252,7 @@ class Attempts:
             folders = attempt.folders if may_publish else None
         if not may_publish:
             self._unlogged.pop(start.id, None)
-        self._queue(start.host, {"op": "verdict", "id": start.id, "may_publish": may_publish, "folders": folders or []})
+        self.queue(start.host, {"op": "verdict", "id": start.id, "may_publish": may_publish, "folders": folders or []})
 
     def _running_on(self, host: int, number: int) -> OpenAttempt | None:
         attempt = self.open.get(number)
@@ -302,7 +304,7 @@ class Attempts:
             return
         check_against(attempt.message, result)
         cause = result["cause"]
-        if cause == "ok" and attempt.start.may_copy and not attempt.may_publish:
+        if cause == "ok" and attempt.start.may_copy and not (attempt.may_publish or attempt.has_token):
             raise ProtocolError("a result that it had no leave to publish")
         attempt.result = result
         if "is_proxy" in attempt.message["action"]:
@@ -412,7 +414,7 @@ class Attempts:
         attempt = OpenAttempt(start, record.handover["host"], prepared, cast("wire.RunTask", work))
         attempt.secrets = _secrets_in(work["action"].get("env", {}), start.task.name)
         attempt.taken_from = record.attempts[0]
-        self._log_start(attempt)
+        self._log_start(attempt, [record.handover, *record.handover.get("members", ())])
         return attempt
 
     def show_adopted(self, attempt: OpenAttempt, stream: int, data: bytes) -> None:
@@ -434,7 +436,8 @@ class Attempts:
 
     # The run log
 
-    def _log_start(self, attempt: OpenAttempt) -> None:
+    def _log_start(self, attempt: OpenAttempt, parts: Sequence[HandoverPart] = ()) -> None:
+        """`parts` are the members of an adopted attempt."""
         start, task = attempt.start, attempt.start.task
         event: AttemptStartedEvent = {
             "event": "attempt_started",
@@ -464,6 +467,9 @@ class Attempts:
             event["hosts"] = [self._hosts[member.host].name for member in start.gang]
             event["ids"] = [member.id for member in start.gang]
             event["host_cores"] = [member.cores / CORE for member in start.gang]
+        elif len(parts) > 1:
+            event["hosts"] = [part["host"] for part in parts]
+            event["host_cores"] = [part["cores"] / CORE for part in parts]
         if attempt.secrets:
             event["secrets"] = attempt.secrets
         self._emit(event)

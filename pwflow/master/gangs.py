@@ -112,13 +112,16 @@ class Gangs:
             for other in others:
                 if stage == "failed" or other.message["member"]["holds"]:
                     other.was_stopped = True
+                if stage == "failed":
                     self._cancel(m.Cancel(other.start, at_once=False))
+                elif other.was_stopped:
+                    self._send(other.start.host, {"op": "go", "id": other.start.id, "over": True})
 
     def review(self) -> None:
         """Tell each rank 0 that waits for it that it is alone. Call once the scheduler has heard of all results."""
         for first in [start for start in self._closing.values() if not self._has_running_partners(start.id)]:
             del self._closing[first.id]
-            self._send(first.host, {"op": "go", "id": first.id, "alone": True})
+            self._send(first.host, {"op": "go", "id": first.id, "over": True})
 
     def _site(self, member: _Member, said: GangProgress) -> MemberSite:
         """What a worker says ends up in scripts for other hosts, so it is checked strictly."""

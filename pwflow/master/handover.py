@@ -5,14 +5,21 @@ It is loaded when the run is found to be detached. `takeover.py` is the heir's s
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from pwflow.master.attempts import OpenAttempt
+from pwflow.master.attempts import Attempts, OpenAttempt
 from pwflow.master.context import MasterContext
 from pwflow.model.frontend import TaskSpec
 from pwflow.remote.wire.protocol import LOST_BEATS
-from pwflow.state import lingering
-from pwflow.state.records import Handover, Unfinished, lasting_id
+from pwflow.remote.worker.partners import Token
+from pwflow.scheduler import messages as m
+from pwflow.state import LINGER, lingering
+from pwflow.state.records import Handover, HandoverPart, Unfinished, lasting_id
+
+if TYPE_CHECKING:
+    from pwflow.remote.wire.messages import GangPartners
 
 NAMED = "task:"  # starts the key of a named task's start record, since it has no output to go by
 
@@ -22,11 +29,12 @@ def key_of(task: TaskSpec, run: str) -> str:
 
 
 class Handovers:
-    def __init__(self, context: MasterContext) -> None:
-        self._context = context
+    def __init__(self, context: MasterContext, attempts: Attempts) -> None:
+        self._context, self._open, self._queue = context, attempts.open, attempts.queue
         self._records, self._run = context.folder.records, context.folder.run
         self._grants: dict[int, str] = {}  # the name of each host's file
         self._described: dict[int, str | None] = {}  # the open attempts that are dealt with, and named ones' keys
+        self._tokens: dict[int, tuple[Token, set[int]]] = {}  # by the first attempt's id, with the ids that share each
         assert context.files
         context.folder.open_run(context.files.command())
         context.registry.on_up.append(self._grant)
@@ -59,35 +67,82 @@ class Handovers:
         for host in list(self._grants):
             self.revoke(host, None)
 
-    def update(self, attempts: Mapping[int, OpenAttempt]) -> None:
-        """Call with all open attempts, before the journal is flushed."""
-        for number in self._described.keys() - attempts.keys():
+    def update(self) -> None:
+        """Call before the journal is flushed."""
+        for number in self._described.keys() - self._open.keys():
             if key := self._described.pop(number):
                 self._records.withdraw(key)
-        for number in attempts.keys() - self._described.keys():
-            self._describe(attempts[number])
+        for first in [first for first, (_, ids) in self._tokens.items() if self._open.keys().isdisjoint(ids)]:
+            token, ids = self._tokens.pop(first)
+            lingering.remove_token(token, ids)
+        for number in sorted(self._open.keys() - self._described.keys()):
+            self._describe(self._open[number])
 
     def _describe(self, attempt: OpenAttempt) -> None:
         start, files = attempt.start, self._context.files
         assert files
-        if start.host not in self._grants or start.may_copy or start.gang:
+        first = attempt.message["attempt"].get("speculative")
+        if first:
+            group = [each for each in self._open.values() if each.folders is attempt.folders]
+        else:
+            group = [self._open[each.id] for each in start.gang or [start] if each.id in self._open]
+        may_outlive = len(group) >= len(start.gang) and all(each.start.host in self._grants for each in group)
+        if may_outlive and (basis := files.basis_of(group[0].prepared)) is None:
+            return  # it follows an attempt that has not ended
+        if first and (may_outlive or first in self._tokens):
+            may_outlive &= self._share_token(first, group)
+        if not may_outlive or (start.gang and attempt is not group[0]):
             self._described[start.id] = None
             return
-        if (basis := files.basis_of(attempt.prepared)) is None:
-            return  # it follows an attempt that has not ended
         key, host = key_of(start.task, self._run), self._context.registry.specs[start.host]
-        ids, remote = [lasting_id(self._run, start.id)], "" if host.is_local else host.name
+        ids, remote = [lasting_id(self._run, each.start.id) for each in group], "" if host.is_local else host.name
         record = self._records.unfinished([key]) or Unfinished(self._run, remote, [key], {}, [], "started", (), ids)
-        handover: Handover = {
-            "worker": self._grants[start.host],
-            "host": host.name,
-            "id": start.id,
-            "number": start.number,
-            "cores": start.cores,
-            "mem": start.mem,
-            "gpus": start.gpus,
-            "uses": self._context.scheduler.request_of(start.task.id).uses,
-            "basis": basis,
-        }
+        own, *others = [self._part_of(each.start) for each in group]
+        uses = self._context.scheduler.request_of(start.task.id).uses
+        handover: Handover = {**own, "number": start.number, "uses": uses, "basis": basis or []}
+        if first:
+            handover["copies"] = others
+        elif "member" in attempt.message:
+            handover["members"] = others
+            for member in group:
+                partners = [(part["worker"], part["id"]) for part in (others if member is attempt else [own])]
+                order: GangPartners = {"op": "partners", "id": member.start.id, "partners": partners}
+                self._queue(member.start.host, order)
         self._records.put_unfinished(record._replace(handover=handover))
         self._described[start.id] = None if start.task.outputs else key
+
+    def _part_of(self, start: m.Start) -> HandoverPart:
+        worker, host = self._grants[start.host], self._context.registry.specs[start.host].name
+        return HandoverPart(worker=worker, host=host, id=start.id, cores=start.cores, mem=start.mem, gpus=start.gpus)
+
+    def _share_token(self, first: int, group: list[OpenAttempt]) -> bool:
+        """Make the token of a task's speculative attempts, or add a new one's folder. Returns whether there is one."""
+        token, ids = self._tokens.get(first) or (Token(LINGER, self._run, first), set())
+        holder = next((each.start.id for each in group if each.may_publish), 0)
+        try:
+            lingering.write_token(token.path(holder), group[0].folders or [], is_new=not ids)
+        except OSError:  # unless it is new, it has been taken
+            if not ids:
+                return False
+        self._tokens[first] = token, ids | {each.start.id for each in group}
+        for each in group:
+            each.has_token = True
+        return True
+
+    def with_tokens(self, events: list[m.Event]) -> Iterator[m.Event]:
+        """The events, each after the news that it needs of attempts that have taken a token for themselves."""
+        for event in events:
+            if isinstance(event, m.Finished) and event.succeeded and (token := self._token_of(event.attempt)):
+                holder = None
+                with suppress(OSError):
+                    holder = token.take(event.attempt)
+                # Without the token, an attempt may publish only as the last one left, as one that has failed does.
+                yield m.Finished(holder, True) if holder else m.Finished(event.attempt, False)
+            elif isinstance(event, m.HostLost) and self._tokens:
+                names = lingering.names()
+                yield from (m.Finished(won, True) for token, _ in self._tokens.values() if (won := token.holder(names)))
+            yield event
+
+    def _token_of(self, number: int) -> Token | None:
+        attempt = self._open.get(number)
+        return self._tokens[attempt.message["attempt"]["speculative"]][0] if attempt and attempt.has_token else None

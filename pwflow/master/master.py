@@ -204,10 +204,10 @@ class Master:
         if self._folder.is_detached and self._may_linger:
             from pwflow.master.handover import Handovers
 
-            self._may_linger, self._handovers = False, Handovers(self._context)
+            self._may_linger, self._handovers = False, Handovers(self._context, self._attempts)
         while events := self._events[:]:
             self._events.clear()
-            self._handle(*events)
+            self._handle(*self._handovers.with_tokens(events) if self._handovers else events)
         if self._safeguards.accepted:
             self._safeguards.take_accepted()
         if (lost := self._storage.catch_up()) and not (self._error or self._interrupts.signal):
@@ -220,7 +220,7 @@ class Master:
         self._check_lock()  # again, since the user's code may have taken any time
         if self._handovers:
             with self._background:
-                self._handovers.update(self._attempts.open)
+                self._handovers.update()
         self._attempts.flush_journal()
         if self._handovers:  # what outlives this master must be in its log, or --status would not show it
             self._tasks.log.flush()

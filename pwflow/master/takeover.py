@@ -21,7 +21,7 @@ from pwflow.remote.wire.protocol import ProtocolError
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.scheduler import KILLING, WORKING
 from pwflow.state import lingering
-from pwflow.state.records import Unfinished
+from pwflow.state.records import HandoverPart, Unfinished, lasting_id
 
 if TYPE_CHECKING:
     from pwflow.master.attempts import Attempts, OpenAttempt
@@ -37,12 +37,16 @@ class Orphan:
     task: TaskSpec | None = None  # the task that waits for it
     prepared: PreparedAction | None = None  # set if it is adopted
     attempt: OpenAttempt | None = None  # set once it is in this run's log
-    is_stopping = takes_room = False
+    is_stopping = False
     is_watched = False  # True if this run has seen it running
 
     def __init__(self, record: Unfinished) -> None:
         self.record = record
         self.key = record.outputs[0]
+        self.ids = [int(each.rpartition(".")[2]) for each in record.attempts]
+        self.room: list[str] = []  # the keys under which its parts occupy this run's hosts
+        about = record.handover
+        self.parts: list[HandoverPart] = [about, *about.get("members", ()), *about.get("copies", ())] if about else []
 
 
 class Takeover:
@@ -76,30 +80,37 @@ class Takeover:
         """Keep what the orphan uses from the tasks of this run."""
         record, specs = orphan.record, self._context.registry.specs
         if (about := record.handover) and orphan.record.run in self._ours and self._may_run(orphan):
-            is_here = self._folder.is_from_here(record.run)
-            hosts = (n for n, spec in enumerate(specs) if spec.name == about["host"] and (is_here or not spec.is_local))
-            uses = tuple((name, units) for name, units in about["uses"])
-            request = Request(cores=about["cores"], mem=about["mem"], uses=uses)
-            self._context.post(m.Occupied(orphan.key, next(hosts, None), request, about["gpus"]))
-            orphan.takes_room = True
+            is_here, uses = self._folder.is_from_here(record.run), tuple((name, units) for name, units in about["uses"])
+            for part in orphan.parts:
+                hosts = (
+                    n for n, spec in enumerate(specs) if spec.name == part["host"] and (is_here or not spec.is_local)
+                )
+                is_charged = part is about or "copies" in about
+                request = Request(cores=part["cores"], mem=part["mem"], uses=uses if is_charged else ())
+                orphan.room.append(key := lasting_id(record.run, part["id"]))
+                self._context.post(m.Occupied(key, next(hosts, None), request, part["gpus"]))
 
     def _vacate(self, orphan: Orphan) -> None:
-        if orphan.takes_room:
-            orphan.takes_room = False
-            self._context.post(m.Vacated(orphan.key))
+        while orphan.room:
+            self._context.post(m.Vacated(orphan.room.pop()))
 
-    def _worker_of(self, orphan: Orphan) -> lingering.LingeringWorker | None:
-        handover = orphan.record.handover
-        return self._workers[orphan.record.run].get(handover["worker"]) if handover else None
+    def _workers_of(self, orphan: Orphan) -> list[tuple[int, lingering.LingeringWorker]]:
+        """The id of each part, with its worker. The file of one that its master had given up is gone."""
+        workers = self._workers[orphan.record.run]
+        for name in {part["worker"] for part in orphan.parts} - workers.keys():
+            workers[name] = lingering.LingeringWorker(name)
+        return [(part["id"], workers[part["worker"]]) for part in orphan.parts]
 
     def _may_run(self, orphan: Orphan) -> bool:
-        record, worker = orphan.record, self._worker_of(orphan)
-        if not (worker and record.handover):  # a worker ends what needs a master before it says what it holds
-            number = int(record.attempts[0].rpartition(".")[2]) if record.attempts else 0
-            return any(worker.may_run(number) for worker in self._workers[record.run].values())
-        if worker.is_over and not (worker.is_swept or record.handover["id"] in worker.results):
-            return self._folder.lease_left(record.run) > 0
-        return worker.may_run(record.handover["id"])
+        run = orphan.record.run
+        if not orphan.parts:  # a worker ends what needs a master before it says what it holds
+            return any(worker.may_run(number) for worker in self._workers[run].values() for number in orphan.ids or [0])
+        has_lease = self._folder.lease_left(run) > 0
+        return any(
+            worker.may_run(number)
+            or (has_lease and worker.is_over and not (worker.is_swept or number in worker.results))
+            for number, worker in self._workers_of(orphan)
+        )
 
     @property
     def has_strangers(self) -> bool:
@@ -122,17 +133,22 @@ class Takeover:
         if orphan is None:
             return stale
         orphan.task, record = task, orphan.record
-        if (about := record.handover) and not orphan.is_stopping:
-            cores, remote = -(-about["cores"] // CORE), "" if self._is_local(orphan) else about["host"]
-            grant = ResourceGrant(about["id"], about["number"], about["host"], remote, False, cores, about["mem"], ())
-            with self._context.background:
-                orphan.prepared = self._files.adopt(task, grant._replace(gpus=about["gpus"]), record)
+        if record.handover and not orphan.is_stopping:
+            orphan.prepared = self._adopt(orphan, task, record.handover)
         if not orphan.prepared:
             self._stop(orphan, "its action or inputs are no longer those that are wanted")
-        elif self._may_run(orphan) and (worker := self._worker_of(orphan)) and worker.held is None:
+        elif self._may_run(orphan) and all(worker.held is None for _, worker in self._workers_of(orphan)):
             self._note(f"{show_name(task.name)} waits to hear from run {record.run}, whose master is gone")
         self._follow(orphan)
         return None
+
+    def _adopt(self, orphan: Orphan, task: TaskSpec, part: HandoverPart) -> PreparedAction | None:
+        assert orphan.record.handover
+        number, host, cores = orphan.record.handover["number"], part["host"], -(-part["cores"] // CORE)
+        remote = "" if self._is_local(orphan) else host
+        grant = ResourceGrant(part["id"], number, host, remote, False, cores, part["mem"], part["gpus"])
+        with self._context.background:
+            return self._files.adopt(task, grant, orphan.record)
 
     def _is_local(self, orphan: Orphan) -> bool:
         return not orphan.record.host and self._folder.is_from_here(orphan.record.run)
@@ -146,7 +162,8 @@ class Takeover:
             return
         name = show_name(orphan.key.removeprefix(f"{NAMED}{record.run}:"))
         try:
-            lingering.ask_to_stop(record.run, int(record.attempts[0].rpartition(".")[2]))
+            for number in orphan.ids:
+                lingering.ask_to_stop(record.run, number)
         except OSError as error:
             self._note(f"{name} is still running for run {record.run}, which cannot be stopped: {error.strerror}")
         else:
@@ -200,20 +217,22 @@ class Takeover:
         return is_left and self._context.clock() < self._gives_up_at
 
     def _follow(self, orphan: Orphan) -> None:
-        record, worker, task = orphan.record, self._worker_of(orphan), orphan.task
+        record, workers, task = orphan.record, self._workers_of(orphan), orphan.task
         now = self._records.unfinished(record.outputs)
         if not now or (now.attempts, now.state) != (record.attempts, "started"):  # a rival has dealt with it
             return self._drop(orphan)
-        number = record.handover["id"] if record.handover else 0
-        result = worker.results.get(number) if worker else None
         may_run = self._may_run(orphan)
-        if task and orphan.prepared and worker and (result or (may_run and worker.has_missed_master)):
+        if (
+            task
+            and orphan.prepared
+            and any(n in each.results or (may_run and each.has_missed_master) for n, each in workers)
+        ):
             if orphan.attempt is None:
                 self._next_id += 1
                 orphan.attempt = self._attempts.adopt(
                     self._start_of(self._next_id, task, record), orphan.prepared, record
                 )
-            for output in worker.printed.pop(number, ()):
+            for output in [output for number, worker in workers for output in worker.printed.pop(number, ())]:
                 with suppress(ValueError, LookupError):
                     self._attempts.show_adopted(orphan.attempt, output["stream"], binascii.a2b_base64(output["data"]))
         orphan.is_watched |= may_run
@@ -221,7 +240,21 @@ class Takeover:
             return
         self._vacate(orphan)
         if task or orphan.is_stopping:
-            self._conclude(orphan, self._checked(orphan, result))
+            self._conclude(orphan, self._checked(orphan, self._result_of(orphan)))
+
+    def _result_of(self, orphan: Orphan) -> AttemptResult | None:
+        """A success is that of rank 0 or of the copy that has published. Otherwise a failure of any part tells why."""
+        results = [worker.results.get(number) for number, worker in self._workers_of(orphan)]
+        is_gang = "members" in (orphan.record.handover or ())
+        for at, result in enumerate(results[:1] if is_gang else results):
+            if result and result["cause"] == "ok":
+                if at and orphan.task and orphan.prepared and orphan.attempt:
+                    orphan.prepared = self._adopt(orphan, orphan.task, orphan.parts[at])
+                    orphan.attempt.prepared = orphan.prepared or orphan.attempt.prepared
+                    orphan.attempt.host = orphan.parts[at]["host"]
+                return result
+        failures = [result for result in results if result and result["cause"] != "ok"]
+        return min(failures, key=lambda result: result["cause"] == "cancelled", default=None)
 
     @staticmethod
     def _start_of(number: int, task: TaskSpec, record: Unfinished) -> m.Start:

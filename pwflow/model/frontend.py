@@ -150,8 +150,8 @@ class ResourceGrant(NamedTuple):
     """The host's folder for the scratch folders of attempts."""
     rank: int = 0
     """Its place among the members of a multi-node task. They all have the `attempt_id` of the first."""
-    others: tuple[str, ...] = ()
-    """For the first member, the hosts of the rest."""
+    others: tuple[int, ...] = ()
+    """For the first member, the attempt ids of the rest."""
     original: PreparedAction | None = None
     """For a speculative copy, an attempt of the same task that is still running."""
 

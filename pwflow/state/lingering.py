@@ -2,16 +2,16 @@
 
 `remote/worker/lingering.py` is the worker's side. A file is named `RUN.CONNECTION`, with `@JOB` in a batch job.
 It holds JSON lines, named by `op`. The master writes `grant`. A worker with no master touches the file, and adds
-`beat`, `output`, `ended`, `left` (the `ids` that it still holds) and finally `swept`. Beside it, `RUN.stop` and
-`RUN.ID.stop` ask attempts to stop, and a later master touches `RUN.wanted` to extend `linger`.
+`beat`, `output`, `finished`, `ended`, `left` (the `ids` that it still holds) and finally `swept`. Beside it, `RUN.stop`
+and `RUN.ID.stop` ask attempts to stop, and a later master touches `RUN.wanted` to extend `linger`. For the tokens, see
+`remote/worker/partners.py`.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +19,14 @@ from pwflow.remote import processes
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.files.requests import put_request
 from pwflow.remote.wire.protocol import LOST_BEATS, encode
+from pwflow.remote.worker.linger_file import LingerFile
 from pwflow.remote.worker.lingering import STOP, WANTED
+from pwflow.remote.worker.partners import TOKEN, Token
 from pwflow.state import LINGER
 from pwflow.state.lock import CLOCK_SLACK, Pulse, machine_id
 
 if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import AttemptResult, TaskOutput
+    from pwflow.remote.wire.messages import TaskOutput
 
 FORMAT = 1
 
@@ -44,7 +46,18 @@ def revoke(name: str) -> None:
         os.unlink(f"{LINGER}/{name}")
 
 
-def _names() -> list[str]:
+def write_token(path: str, folders: list[str], is_new: bool) -> None:
+    """Raises OSError. The list only grows, so a worker may read it at any time."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT * is_new, 0o600), "w") as file:
+        file.write("".join(folder + "\n" for folder in folders))
+
+
+def remove_token(token: Token, attempts: Iterable[int]) -> None:
+    for holder in (0, *attempts):
+        revoke(os.path.basename(token.path(holder)))
+
+
+def names() -> list[str]:
     try:
         return [name for name in os.listdir(LINGER) if name[0] != "."]
     except OSError:
@@ -53,7 +66,7 @@ def _names() -> list[str]:
 
 def granted(run: str | None = None) -> list[str]:
     """The names of the workers' files, of this run or of all."""
-    return [name for name in _names() if not name.endswith((STOP, WANTED)) and run in (None, run_of(name))]
+    return [name for name in names() if not name.endswith((STOP, WANTED, TOKEN)) and run in (None, run_of(name))]
 
 
 def run_of(name: str) -> str:
@@ -61,7 +74,7 @@ def run_of(name: str) -> str:
 
 
 def remove_all_but(runs: Container[str]) -> None:
-    for name in _names():
+    for name in names():
         if run_of(name) not in runs:
             revoke(name)
     with suppress(OSError):
@@ -80,34 +93,29 @@ def keep_wanted(run: str) -> None:
         os.utime(file.name)
 
 
-class LingeringWorker:
-    """What a worker has written so far. `refresh` takes in what is new."""
+class LingeringWorker(LingerFile):
+    """A worker's file as masters and views read it. `refresh` takes in what is new."""
 
     has_missed_master = False
-    is_over = False  # True once none of its tasks can write any more, unless its master's lease still lasts
-    is_swept = False  # True if they are known to be gone
-    held: list[int] | None = None  # the attempts that it had when it lost its master for good
 
     def __init__(self, name: str, now: Callable[[], float] = time.time) -> None:
+        super().__init__(f"{LINGER}/{name}")
         self.name = name
-        self._path = f"{LINGER}/{name}"
         self._now = now
-        self._offset = 0
         self._about: dict[str, Any] = {}
         self._pulse: Pulse | None = None
-        self.results: dict[int, AttemptResult] = {}
         self.printed: dict[int, list[TaskOutput]] = {}
         self.refresh()
 
     def refresh(self) -> None:
         try:
-            self._read()
+            self.read()
             if not self.is_over and self._has_died():
-                self._read()  # it may have written its last words meanwhile
+                self.read()  # it may have written its last words meanwhile
                 self.is_over = True
         except PermissionError:  # another user's worker, of which only the silence tells
             with suppress(OSError):
-                self.is_over = self._now() - os.stat(self._path).st_mtime > 2 * CLOCK_SLACK
+                self.is_over = self._now() - os.stat(self.path).st_mtime > 2 * CLOCK_SLACK
         except (FileNotFoundError, KeyError):
             self.is_over = True
         except OSError:
@@ -118,33 +126,16 @@ class LingeringWorker:
             mark = [self.name.partition("@")[0] + "."]
             self.is_swept = not processes.has_worker(mark) and processes.sweep(mark)
             return self.is_swept
-        self._pulse = self._pulse or Pulse(self._path, self._about["heartbeat"], self._now())
+        self._pulse = self._pulse or Pulse(self.path, self._about["heartbeat"], self._now())
         return self._pulse.has_stopped()
 
-    def _read(self) -> None:
-        with open(self._path, "rb") as file:
-            file.seek(self._offset)
-            lines = [line for line in file.readlines() if line.endswith(b"\n")]
-        self._offset += sum(map(len, lines))
-        for line in lines:
-            with suppress(ValueError, LookupError, TypeError):
-                self._take(json.loads(line))
-
     def _take(self, message: Any) -> None:
+        super()._take(message)
         self.has_missed_master |= message["op"] != "grant"
         if message["op"] == "grant":
             self._about = message
-        elif message["op"] == "ended":
-            self.results[message["id"]] = message
         elif message["op"] == "output":
             self.printed.setdefault(message["id"], []).append(message)
-        elif message["op"] == "left":
-            self.held = list(message["ids"])
-        elif message["op"] == "swept":
-            self.is_over = self.is_swept = True
-
-    def may_run(self, attempt: int) -> bool:
-        return not (self.is_over or attempt in self.results) and (self.held is None or attempt in self.held)
 
     @property
     def looks_alive(self) -> bool:

@@ -10,12 +10,15 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from pwflow.remote.files.aside import remove
 from pwflow.remote.files.stamps import digest, is_as_made, new_short_hasher
 from pwflow.remote.wire.protocol import to_json
 from pwflow.state.journal import ALIAS, CHECKPOINT, DIGESTS, DONE, LARGE, LOCATION, SHARED, STARTED, Journal
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
 
 DIGEST = 16  # characters in each of the two digests
 NEVER_FRESH = "-" * DIGEST  # in place of the first digest, for a task that is known to be stale
@@ -149,18 +152,25 @@ class Success(NamedTuple):
                 remove(path)
 
 
-class Handover(TypedDict):
-    """What a later master needs in order to take over an attempt of a detached run."""
+class HandoverPart(TypedDict):
+    """Where an attempt of a detached run is, and what it takes there."""
 
     worker: str  # the name of its worker's file
     host: str
     id: int
-    number: int
     cores: int  # as the scheduler counts them
     mem: int
     gpus: Sequence[str]
+
+
+class Handover(HandoverPart):
+    """What a later master needs in order to take over an attempt of a detached run."""
+
+    number: int
     uses: Sequence[tuple[str, int]]
     basis: list[Any]  # the front end's own
+    members: NotRequired[list[HandoverPart]]  # the rest of a multi-node task
+    copies: NotRequired[list[HandoverPart]]
 
 
 class Unfinished(NamedTuple):
@@ -176,7 +186,7 @@ class Unfinished(NamedTuple):
     sources: Sequence[Sequence[Any]] = ()
     """For an atomic attempt, the path and size of each input that it may have moved into a private folder."""
     attempts: Sequence[str] = ()
-    """The attempt's lasting id, followed by those of its speculative copies. See `lasting_id`."""
+    """The attempt's lasting id, followed by those of its speculative copies or other members. See `lasting_id`."""
     handover: Handover | None = None
 
     @property

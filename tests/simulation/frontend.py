@@ -181,7 +181,10 @@ class FrontEnd:
             policy["private"] = f"{self._folder.run}-{grant.attempt_id}"
             private.append(policy["private"])
         run = self._folder.run
-        ids = [*(latest.attempts if grant.original else ()), lasting_id(run, grant.attempt_id)]
+        ids = [
+            *(latest.attempts if grant.original else ()),
+            *(lasting_id(run, n) for n in (grant.attempt_id, *grant.others)),
+        ]
         self._records.put_unfinished(Unfinished(run, host, policy["paths"], {}, private, "started", (), ids))
 
     def needs(self) -> list[tuple[str, str, str]]:

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from pwflow.remote import processes
 from pwflow.remote.worker import lingering as workers_side
-from pwflow.remote.worker import watchdog
+from pwflow.remote.worker import partners, watchdog
 from pwflow.state import folder, lingering, lock
 from tests.simulation.history import IN_MEMORY, History
 from tests.simulation.run import Killed, Run, SimulatedLoop
@@ -202,6 +202,7 @@ class SharedHistory(History):
         replacements = [
             (watchdog, "monotonic", world.host_clock),
             (workers_side, "monotonic", world.host_clock),
+            (partners, "monotonic", world.host_clock),
             *((module, "time", clock) for module in (lock, folder, lingering)),
             *((module, "machine_id", lambda: str(next(machines))) for module in (lock, folder, lingering)),
             (lock, "_thread", SimpleNamespace(allocate_lock=threading.Lock, start_new_thread=lambda *_: None)),
@@ -296,7 +297,7 @@ class SharedHistory(History):
     def _check_once(self, how: str) -> None:
         """A temp may be needed again, and a task that cannot do without its master is redone, as are its readers."""
         tasks = self._workflow.tasks
-        if not any(task.request.nodes > 1 or task.may_copy or self._workflow.cannot_run(task) for task in tasks):
+        if not any(self._workflow.cannot_run(task) for task in tasks):
             self.world.reached[f"each made once {how}"] += 1
             for task, times in self.world.successes.items():
                 if times > 1 and task.kind == FILE and not task.temp:

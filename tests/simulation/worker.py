@@ -42,7 +42,7 @@ class Process:
         self.request = share_of(task.request, self.rank)
         self.is_speculative = "speculative" in message["attempt"]
         self.content = 0  # what it writes, if it succeeds
-        self.has_started = self.is_writing = self.has_asked = self.is_alone = False
+        self.has_started = self.is_writing = self.has_asked = self.is_alone = self.is_released = False
         self.may_start = "member" not in message or message["member"]["holds"]
         self.verdict: dict | None = None
         self.began = self.due = 0.0
@@ -60,20 +60,27 @@ class Process:
 
     # What `Lingering` asks of an attempt:
 
+    has_succeeded: bool | None = None
+
     @property
     def needs_master(self) -> bool:
-        return self.is_speculative or "member" in self.message
+        return not self.may_start
 
     @property
     def execution(self) -> SimpleNamespace:
-        is_running = self.id in self.worker._processes
-        return SimpleNamespace(stopped_for=self.outcome == "cancelled", group=is_running)
+        is_running = self.id in self.worker._processes and self.has_started and not self.has_asked
+        return SimpleNamespace(stopped_for=self.outcome == "cancelled" or self.is_released, group=is_running)
 
     def stop(self, cause: str, grace: float) -> None:
-        if not self.needs_master:
-            self.worker._cancel(self.id, grace)
-        elif self.worker._processes.pop(self.id, None) and self.has_started:
-            self.worker._world.processes.remove(self)
+        self.worker._cancel(self.id, grace)
+
+    def on_proceed(self, message: dict) -> None:
+        self.worker._on_proceed(message)
+
+    def on_verdict(self, verdict: dict) -> None:
+        self.worker._world.reached["verdict without a master"] += 1
+        self.facts.has_lost |= not verdict["may_publish"]
+        self.worker._on_verdict(verdict)
 
 
 class Worker:
@@ -185,6 +192,8 @@ class Worker:
                     self._lingering.heard_master(message["at"])
             elif op == "linger":
                 self._linger(message)
+            elif op == "partners":
+                self._lingering.note_partners(message)
             elif op == "recall":
                 self._hand_back(set(message["ids"]))
             elif op == "cancel":
@@ -250,7 +259,9 @@ class Worker:
 
     def _on_proceed(self, message: dict) -> None:
         if process := self._processes.get(message["id"]):
-            process.may_start, process.is_alone = True, message.get("alone", False)
+            process.may_start, process.is_alone = True, message.get("over", False)
+            if process.is_alone and process.rank and process.outcome != "cancelled":
+                process.is_released, process.outcome, process.due = True, "ok", 0.0
             self._world.within(0.01, self._look_at, process)
 
     def _start_what_fits(self) -> None:
@@ -292,7 +303,9 @@ class Worker:
         process.facts.was_late = outcome == "late"
         self._hand_back(None)
         self._slots.end(process.message, False)
-        self._send({"op": "ended", "id": process.id, "seconds": 0.0, **_RESULTS[outcome]})
+        self._send(result := {"op": "ended", "id": process.id, "seconds": 0.0, **_RESULTS[outcome]})
+        if self._lingering:
+            self._lingering.note_result(result)
 
     def _see_inputs(self, number: int) -> None:
         if self._is_free_to(self._see_inputs, number):
@@ -322,7 +335,7 @@ class Worker:
         if process.rank or "member" not in process.message:
             return True
         if not process.has_asked:
-            process.has_asked = True
+            process.has_asked, process.has_succeeded = True, process.outcome == "ok"
             stage = "succeeded" if process.outcome == "ok" else "failed"
             self._send({"op": "member", "id": process.id, "stage": stage})
         return process.is_alone
@@ -332,7 +345,7 @@ class Worker:
         world, verdict = self._world, process.verdict
         if verdict is None:
             if not process.has_asked:
-                process.has_asked = True
+                process.has_asked, process.has_succeeded = True, process.outcome == "ok"
                 self._send({"op": "finished", "id": process.id, "succeeded": process.outcome == "ok"})
             return False
         if not verdict["may_publish"]:

@@ -24,7 +24,8 @@ class AttemptInfo(TypedDict):
     id: int  # unique in the run, and carried by all later messages about the attempt
     task: str
     number: int  # 1 for the task's first attempt
-    speculative: NotRequired[bool]  # the attempt may have copies, and touches only private folders until its verdict
+    speculative: NotRequired[int]
+    """The id of the attempt that this copies, or its own. It touches only private folders until its verdict."""
 
 
 class WorkerSlot(TypedDict):
@@ -283,13 +284,24 @@ class PublishVerdict(TypedDict):
 
 
 class GangProceed(TypedDict):
-    """Lets a member of a multi-node task start, with `files` and `variables`, or tells rank 0 that it is `alone`."""
+    """Lets a member of a multi-node task start, with `files` and `variables`, or ends its wait for the others.
+
+    With `over`, rank 0 learns that it is alone, and a member that only holds cores that rank 0 has succeeded.
+    """
 
     op: Literal["go"]
     id: int
     files: NotRequired[dict[str, str]]
     variables: NotRequired[dict[str, str]]
-    alone: NotRequired[bool]
+    over: NotRequired[bool]
+
+
+class GangPartners(TypedDict):
+    """Lets a member of a multi-node task go on without a master. Each partner is a worker's file and an attempt."""
+
+    op: Literal["partners"]
+    id: int
+    partners: list[tuple[str, int]]
 
 
 class SyncFiles(TypedDict):
@@ -776,7 +788,7 @@ class WorkerClosed(TypedDict):
 
 Attachment = Union[PickledCode, DefineSoftware]
 """What a worker must have been sent, once, before a RunTask that refers to it."""
-_ToAttempt = Union[RunTask, RecallAttempts, CancelAttempt, PublishVerdict, GangProceed]
+_ToAttempt = Union[RunTask, RecallAttempts, CancelAttempt, PublishVerdict, GangProceed, GangPartners]
 _ToHost = Union[Linger, WorkerSetup, HeartbeatEcho, OutputCredit, SyncFiles, DigestFile, Shutdown]
 ToWorker = Union[_ToAttempt, _ToHost, StageRequest, SoftwareRequest, PickledCode]
 _FromAttempt = Union[AttemptResult, TaskOutput, AttemptsReturned, WaitOver, PublishRequest, GangProgress]

@@ -55,13 +55,14 @@ class _EndedEarly(Exception):
 class RunningAttempt:
     """Carries out a RunTask, once it is woken, and calls `on_end` with the result."""
 
-    _verdict: wire.PublishVerdict | None = None
+    has_succeeded: bool | None = None  # how its action has ended, once it waits for a verdict or for other members
+    verdict: wire.PublishVerdict | None = None
     _member: Member | None = None
     _log: LogFile | None = None
 
     def __init__(self, context: WorkerContext, task: wire.RunTask, on_end: OnEnd) -> None:
         self._context = context
-        self._task = task
+        self.message = task
         self._on_end = on_end
         self._id = task["attempt"]["id"]
         settings, staged_as = context.settings, task["staging"].get("outputs") if "staging" in task else None
@@ -82,17 +83,19 @@ class RunningAttempt:
 
     @property
     def needs_master(self) -> bool:
-        """Whether the attempt cannot get to its end without a word from the master."""
-        lacks_software = "software" in self._task and not self.execution.activated
-        return bool(self._member or lacks_software or "speculative" in self._task["attempt"])
+        """Whether the attempt cannot begin without a word from the master."""
+        lacks_software = "software" in self.message and not self.execution.activated
+        return lacks_software or bool(self._member and not self._member.is_assembled)
 
     def on_proceed(self, message: wire.GangProceed) -> None:
-        if self._member:
+        if self._member and "over" in message and not self._member.is_first:
+            self.stop("ok", self._context.settings["grace"])
+        elif self._member:
             self._member.proceed = message
             self.wake()
 
     def on_verdict(self, verdict: wire.PublishVerdict) -> None:
-        self._verdict = verdict
+        self.verdict = verdict
         if verdict["may_publish"]:
             self.wake()
         else:
@@ -101,15 +104,15 @@ class RunningAttempt:
     def _run(self) -> Steps:
         """The whole attempt: wait, set old outputs aside, run the action, accept or reject what it wrote, report."""
         result, outputs, execution, lease = self._result, self._outputs, self.execution, self._context.lease
-        member, owns_outputs, needs_verdict = self._member, False, "speculative" in self._task["attempt"]
+        member, owns_outputs, needs_verdict = self._member, False, "speculative" in self.message["attempt"]
         try:
             yield from self._get_ready()
             yield from lease.renewed() if outputs.is_atomic else lease.held()
             if MAY_LAG:
-                yield from self._refresh("", *self._task.get("folders", ()))
+                yield from self._refresh("", *self.message.get("folders", ()))
             yield from self._stepper.do(partial(outputs.prepare, needs_verdict), outputs.is_slow)
             owns_outputs = True
-            if "log" in self._task or "scratch" in self._task:
+            if "log" in self.message or "scratch" in self.message:
                 yield from self._make_log_and_scratch()
             if member:
                 member.prepared()
@@ -119,7 +122,8 @@ class RunningAttempt:
             if execution.stopped_for:  # even if the action made a clean exit of it
                 result["cause"] = execution.stopped_for
             if member and member.is_first:
-                yield from member.await_others(result["cause"] == "ok")
+                self.has_succeeded = result["cause"] == "ok"
+                yield from member.await_others(self.has_succeeded)
                 if result["cause"] == "ok":
                     result["cause"] = execution.stopped_for or "ok"
             if MAY_LAG:  # the action may have had another machine write the outputs
@@ -141,11 +145,11 @@ class RunningAttempt:
             result["detail"] = str(error) + f"; {TOO_FEW_PROCESSES}" * isinstance(error, BlockingIOError)
         if result["cause"] != "ok" and owns_outputs:
             yield from self._reject_outputs(needs_verdict)
-        if watched := self._task["outputs"].get("watched"):
+        if watched := self.message["outputs"].get("watched"):
             result["watched"] = {path: stamp(path, -1) for path in watched if os.path.isfile(path)}
         if self._log and (tail := (yield from self._log.end())):
             result["tail"] = result.get("tail", "") + tail
-        if scratch := self._task.get("scratch"):
+        if scratch := self.message.get("scratch"):
             with suppress(OSError):  # what cannot be removed now goes with the worker
                 yield from self._stepper.do(lambda: remove(scratch))
         if member:
@@ -153,10 +157,10 @@ class RunningAttempt:
         if outputs.kept:
             result["kept"] = outputs.kept
         self._stepper.cancel_timers()
-        self._on_end(self._task, result)
+        self._on_end(self.message, result)
 
     def _make_log_and_scratch(self) -> Steps:
-        task, context = self._task, self._context
+        task, context = self.message, self._context
         if "log" in task:
             from pwflow.remote.worker.log_file import LogFile
 
@@ -168,7 +172,7 @@ class RunningAttempt:
 
     def _get_ready(self) -> Steps:
         """Wait for the inputs, the software and the other members of a multi-node task."""
-        task, context, execution, member = self._task, self._context, self.execution, self._member
+        task, context, execution, member = self.message, self._context, self.execution, self._member
         if "staging" in task:
             own = task["outputs"].get("checkpoint"), task["log"]["path"] if "log" in task else None
             context.storage.accounted.update(map(os.path.normpath, filter(None, own)))
@@ -203,11 +207,11 @@ class RunningAttempt:
                 for path, _, mtime in unseen:
                     seen = stamp(path, -1)
                     # A newer file was changed, not delayed, unless it is the replaced one, stamped by a fast clock.
-                    is_replaced = seen and same_time(seen[1], self._task.get("replaced", {}).get(path, 0))
+                    is_replaced = seen and same_time(seen[1], self.message.get("replaced", {}).get(path, 0))
                     if seen is None or path[-1] == "/" or seen[1] < mtime or is_replaced:
                         raise OSError(f"after {patience:g} s this host still does not see {path} as it was written")
                 return
-            if waited > _DEFER_AFTER and "may_defer" in self._task["slot"]:
+            if waited > _DEFER_AFTER and "may_defer" in self.message["slot"]:
                 late_files.watch(self._id, unseen)
                 raise _EndedEarly("late")
             yield from self._stepper.sleep(min(0.01 + waited / 4, 1.0))
@@ -237,7 +241,7 @@ class RunningAttempt:
 
     def _refresh(self, *others: str) -> Steps:
         """Have this host see what is now in the outputs' folders, and in `others`."""
-        paths = (*self._outputs.written, *self._task["outputs"].get("watched", ()))
+        paths = (*self._outputs.written, *self.message["outputs"].get("watched", ()))
         folders = {*others, *map(os.path.dirname, paths)}
         if not self._outputs.is_staged:
             yield from self._stepper.do(partial(refresh_folders, folders), len(folders) > 16)
@@ -267,16 +271,17 @@ class RunningAttempt:
     def _await_verdict(self) -> Steps:
         """Returns whether this attempt, of all its task's, is the one that deals with the outputs."""
         result, outputs = self._result, self._outputs
-        if self._verdict is None:
-            self._context.send({"op": "finished", "id": self._id, "succeeded": result["cause"] == "ok"})
-        while self._verdict is None:
+        if self.verdict is None:
+            self.has_succeeded = result["cause"] == "ok"
+            self._context.send({"op": "finished", "id": self._id, "succeeded": self.has_succeeded})
+        while self.verdict is None:
             yield
-        if not self._verdict["may_publish"]:
+        if not self.verdict["may_publish"]:
             result["cause"] = "cancelled" if result["cause"] == "ok" else result["cause"]
-            yield from self._stepper.do(lambda: outputs.discard(self._task["outputs"]["private"]))
+            yield from self._stepper.do(lambda: outputs.discard(self.message["outputs"]["private"]))
             return False
         yield from self._context.lease.renewed()
-        folders = self._verdict["folders"]
+        folders = self.verdict["folders"]
         yield from self._stepper.do(lambda: outputs.take_over(folders))
         return True
 

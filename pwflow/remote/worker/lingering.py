@@ -12,12 +12,13 @@ from time import monotonic
 
 from pwflow.remote.files.requests import is_own_request
 from pwflow.remote.wire.protocol import LEASE_BEATS, LOST_BEATS, PIECE_COST, encode
+from pwflow.remote.worker.partners import Partners, Token
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pwflow.remote.wire.messages import AttemptResult, Linger, TaskOutput
+    from pwflow.remote.wire.messages import AttemptResult, GangPartners, Linger, TaskOutput
     from pwflow.remote.worker.attempt import RunningAttempt
     from pwflow.remote.worker.context import WorkerContext
 
@@ -50,12 +51,14 @@ class Lingering:
         self._folder, self._name = os.path.split(order["path"])
         self._run = self._name.partition(".")[0]
         self._beat = context.settings["heartbeat"]
-        self._heard_at = self._wanted_at = monotonic()
+        self._heard_at = self._wanted_at = self._alone_since = monotonic()
         self._wanted_mtime = 0
         self._results: deque[AttemptResult] = deque(maxlen=_KEPT_RESULTS)
         self._unwritten = bytearray()
         self._room = _MOST_OUTPUT
         self._cancelled: dict[int, RunningAttempt] = {}
+        self._partners: dict[int, Partners] = {}
+        self._finished: dict[int, bool] = {}  # what the file says of each rank 0 that waits for its partners
         self._has_told = False
         self._look()
 
@@ -63,7 +66,11 @@ class Lingering:
         self._heard_at = self._wanted_at = sent_at
         self.is_alone &= monotonic() > sent_at + _OVERDUE_BEATS * self._beat
 
+    def note_partners(self, order: GangPartners) -> None:
+        self._partners[order["id"]] = Partners(order, self._folder, self._beat)
+
     def note_result(self, result: AttemptResult) -> None:
+        self._partners.pop(result["id"], None)
         self._results.append(result)
         if self.is_alone:
             self._context.loop.post(self._work_alone)
@@ -83,7 +90,11 @@ class Lingering:
         self._has_left = self.is_alone = True
         self._hang_up()
         self._context.relay.credit(self._context.relay.uncredited)
-        self._cancelled = {number: attempt for number, attempt in self._attempts.items() if attempt.needs_master}
+        self._cancelled = {
+            number: attempt
+            for number, attempt in self._attempts.items()
+            if attempt.needs_master or ("member" in attempt.message and number not in self._partners)
+        }
         for attempt in self._cancelled.values():
             attempt.stop("cancelled", 0)
         self._context.loop.post(self._work_alone)
@@ -94,6 +105,8 @@ class Lingering:
             self._unwritten += encode({"op": "beat", "at": monotonic()})  # a reader sees that the master was missed
         if self.is_alone:
             self._work_alone()
+        else:
+            self._alone_since = monotonic()
         self._context.loop.call_later(min(self._beat * LEASE_BEATS / 16, _LONGEST_PAUSE), self._look)
 
     def _work_alone(self) -> None:
@@ -101,7 +114,8 @@ class Lingering:
         began, lease = monotonic(), self._context.lease
         try:
             if lease.is_held:
-                self._obey(set(os.listdir(self._folder)))
+                self._obey(names := set(os.listdir(self._folder)))
+                self._stand_in(names)
                 self._report()
         except FileNotFoundError:
             self._die()
@@ -128,6 +142,34 @@ class Lingering:
         for number, attempt in list(self._attempts.items()):
             if not attempt.execution.stopped_for and (stops_all or self._is_asked(f"{self._run}.{number}", names)):
                 attempt.stop("cancelled", self._context.settings["grace"])
+
+    def _stand_in(self, names: set[str]) -> None:
+        """Tell multi-node and speculative attempts what they wait to hear from the master."""
+        for number, attempt in list(self._attempts.items()):
+            if partners := self._partners.get(number):
+                is_well = attempt.has_succeeded and not attempt.execution.stopped_for
+                if is_well is not None and is_well != self._finished.get(number):
+                    self._finished[number] = is_well
+                    self._unwritten += encode({"op": "finished", "id": number, "succeeded": is_well})
+                partners.follow(attempt, self._alone_since, self._context.settings["grace"])
+            elif "speculative" in attempt.message["attempt"] and not attempt.verdict:
+                self._give_verdict(number, attempt, names)
+
+    def _give_verdict(self, number: int, attempt: RunningAttempt, names: set[str]) -> None:
+        token = Token(self._folder, self._run, attempt.message["attempt"]["speculative"])
+        holder = token.holder(names)
+        is_overdue = self._has_left or monotonic() > self._alone_since + LOST_BEATS * self._beat
+        if holder == 0 and attempt.has_succeeded:
+            holder = token.take(number)
+        if holder == number and attempt.has_succeeded:
+            # A master that gives this host up removes its file, and then looks whether the token is taken.
+            if self._name not in os.listdir(self._folder):
+                raise FileNotFoundError
+            with open(token.path(number)) as file:
+                folders = file.read().split("\n")[:-1]
+            attempt.on_verdict({"op": "verdict", "id": number, "may_publish": True, "folders": folders})
+        elif (holder and holder != number) or (is_overdue and attempt.has_succeeded is not None):
+            attempt.on_verdict({"op": "verdict", "id": number, "may_publish": False, "folders": []})
 
     def _is_asked(self, whom: str, names: set[str]) -> bool:
         return whom + STOP in names and is_own_request(f"{self._folder}/{whom}{STOP}", self._order["path"])

@@ -101,6 +101,8 @@ class Worker:
             from pwflow.remote.worker.lingering import Lingering
 
             self._lingering = Lingering(context, message, self._attempts, self._on_echo, self._master.close, self._die)
+        elif message["op"] == "partners" and self._lingering:
+            self._lingering.note_partners(message)
         elif message["op"] == "bye":
             self._signal_tasks(signal.SIGKILL)
             if "staged" in context.settings.get("storage", {}):

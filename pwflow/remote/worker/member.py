@@ -29,7 +29,7 @@ OPEN_MPI_HOSTS, HYDRA_HOSTS, LAUNCHER = "hosts", "hydra-hosts", "launch"
 
 class Member:
     proceed: GangProceed | None = None  # the master's latest message, until the member has acted on it
-    _has_folder = False
+    is_assembled = _has_folder = False
 
     def __init__(self, task: RunTask, send: Callable[[GangProgress], object], is_stopped: Callable[[], object]) -> None:
         self._id = task["attempt"]["id"]
@@ -56,7 +56,7 @@ class Member:
         self._send(here)
         while not (self._role["holds"] or self.proceed or self._is_stopped()):
             yield
-        proceed, self.proceed = self.proceed, None
+        proceed, self.proceed, self.is_assembled = self.proceed, None, True
         if not (proceed and "files" in proceed):
             return {}
         os.mkdir(self._role["folder"], 0o700)
@@ -76,7 +76,7 @@ class Member:
     def await_others(self, succeeded: bool) -> Steps:
         """For the first member: wait until no process of the task is left on another host."""
         self._send({"op": "member", "id": self._id, "stage": "succeeded" if succeeded else "failed"})
-        while not (self.proceed and self.proceed.get("alone")):
+        while not (self.proceed and self.proceed.get("over")):
             yield
 
     def clean_up(self) -> None:

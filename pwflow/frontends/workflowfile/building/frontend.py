@@ -354,11 +354,8 @@ class WorkflowFrontEnd:
 
     def action(self, spec: TaskSpec, grant: ResourceGrant) -> RecordedAttempt:
         task, run = self.tasks[spec.id], self._folder.run
-        properties, kind = task.declaration.properties, TaskAction
-        if properties.nodes:
-            from pwflow.frontends.workflowfile.building.multihost import MemberAction
-
-            kind = MemberAction
+        properties = task.declaration.properties
+        kind = _member_action() if properties.nodes else TaskAction
         try:
             if properties.checkpoint and not grant.rank:
                 from pwflow.frontends.workflowfile.building.housekeeping import prepare_checkpoint
@@ -465,7 +462,8 @@ class WorkflowFrontEnd:
         try:
             named = self._freshness.mentions.of(task).variables
             if basis == _basis(loaded, task) and self._has_same_variables(record.run, task, named):
-                action = TaskAction(self._actions, task, grant, record.run, self._timeouts.get(task), None)
+                kind = _member_action() if task.declaration.properties.nodes else TaskAction
+                action = kind(self._actions, task, grant, record.run, self._timeouts.get(task), None)
                 attempt = RecordedAttempt(loaded, self._watch, None, action)
                 return attempt if attempt.resume(record, *saved) else None
         except (OSError, PwflowError):
@@ -580,6 +578,12 @@ class WorkflowFrontEnd:
 def _ids_of(tasks: Sequence[Task]) -> list[TaskId]:
     """Tasks that are plainly up to date have no id, and are left out."""
     return [task.id for task in tasks if task.id is not None]
+
+
+def _member_action() -> type[TaskAction]:
+    from pwflow.frontends.workflowfile.building.multihost import MemberAction
+
+    return MemberAction
 
 
 def _as_check(steps: Steps[CheckResult]) -> CheckResult:

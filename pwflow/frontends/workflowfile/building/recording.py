@@ -132,7 +132,7 @@ class RecordedAttempt:
         # A multi-node task names no host, since a sweep of one would not show that nothing writes any more.
         host = f"{grant.host} and {len(grant.others)} more" if grant.others else grant.remote_host
         at_risk = policy.get("sources", ()) if private else ()
-        ids = [lasting_id(run, grant.attempt_id)]
+        ids = [lasting_id(run, number) for number in (grant.attempt_id, *grant.others)]
         self.started = Unfinished(run, host, task.makes, before, private, "started", at_risk, ids)
         records.put_unfinished(self.started)
 

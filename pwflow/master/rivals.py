@@ -166,12 +166,10 @@ class Rivals:
         return self.takeover.screen(task, result) if self.takeover and isinstance(result, Stale) else result
 
     def _declare(self) -> None:
-        """A run is not stopped for the sake of one on another machine, until that has shown that it is alive."""
         try:
-            self._needs.declare(self._disputed.values())
-        except PwflowError as refusal:
-            if not all(rival.has_shown_life for rival in self._folder.lock.rivals.values()):
+            if not self._folder.try_to_declare(self._disputed.values()):
                 return
+        except PwflowError as refusal:
             self._context.stop(refusal)
         self._disputed.clear()
         while self._held:

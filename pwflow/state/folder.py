@@ -10,7 +10,7 @@ import errno
 import json
 import os
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -151,14 +151,19 @@ class StateFolder:
             raise cannot_write(error) from None
         return self._needs
 
+    def try_to_declare(self, outputs: Iterable[tuple[str, str, Need]]) -> bool:
+        """False while they clash with the needs of a run that has yet to show that it is alive. Then it raises."""
+        try:
+            self.open_needs().declare(outputs)
+        except PwflowError:
+            if all(rival.has_shown_life for rival in self.lock.rivals.values()):
+                raise
+            return False
+        return True
+
     def declare_needs(self, outputs: list[tuple[str, str, Need]]) -> None:
-        """A run is not refused for the sake of one on another machine, until that has shown that it is alive."""
-        while True:
-            try:
-                return self.open_needs().declare(outputs)
-            except PwflowError:
-                if all(rival.has_shown_life for rival in self.lock.rivals.values()):
-                    raise
+        """For a run whose master has not begun, and which can therefore block."""
+        while not self.try_to_declare(outputs):
             time.sleep(pause_after(inf))
             self.lock.look()
             self._take_over()

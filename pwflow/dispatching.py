@@ -51,6 +51,7 @@ def serve(cluster: Cluster, settings: Settings, options: MakeOptions, leaving: T
             settings.heartbeat, lambda text: console.say("pwflow: " + text), True, leaving.run if leaving else None
         ) as folder:
             folder.lock.on_cancel = partial(os.kill, os.getppid(), cancelling_signal())
+            folder.is_detached = bool(leaving)
             hide_from_git(FOLDER)
             # A recipe need not name its files, so nothing would show that it has run in another copy of the project.
             cluster = cluster._replace(must_share=True)
@@ -85,6 +86,7 @@ class _Dispatcher:
 
     def run(self, options: MakeOptions, leaving: Terminal | None, listener: int) -> None:
         master, log, began = self._front.master, self._log, monotonic()
+        self._front.asked = options.files, sorted(options.goals), options.assignments
         log.start(list(map(to_system, options.goals)), sys.argv[1:], options.assigned_values(), pid=self._make_pid)
         log.emit({"event": "planned", "to_check": 0, "hosts": self._hosts})
         if leaving:
@@ -104,6 +106,8 @@ class _Dispatcher:
         """Log a job's bare commands in place of its script, and have the makefile's credentials masked."""
         if event["event"] == "attempt_started":
             job = self._front.jobs[event["node"]]
+            if "taken_from" in event:
+                self._front.running[event["id"]] = job
             if "run" in event:
                 event["run"] = job.by_hand
             if job.credentials:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from pwflow.master.attempts import Attempts, OpenAttempt
 from pwflow.master.context import MasterContext
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 NAMED = "task:"  # starts the key of a named task's start record, since it has no output to go by
 
 
-def key_of(task: TaskSpec, run: str) -> str:
-    return task.outputs[0] if task.outputs else f"{NAMED}{run}:{task.name}"
+def named_key(task: TaskSpec, run: str) -> str:
+    return f"{NAMED}{run}:{task.name}"
 
 
 class Handovers:
@@ -35,8 +35,7 @@ class Handovers:
         self._grants: dict[int, str] = {}  # the name of each host's file
         self._described: dict[int, str | None] = {}  # the open attempts that are dealt with, and named ones' keys
         self._tokens: dict[int, tuple[Token, set[int]]] = {}  # by the first attempt's id, with the ids that share each
-        assert context.files
-        context.folder.open_run(context.files.command())
+        context.folder.open_run(context.front.command())
         context.registry.on_up.append(self._grant)
         for host in range(len(context.registry.specs)):
             self._grant(host)
@@ -79,27 +78,27 @@ class Handovers:
             self._describe(self._open[number])
 
     def _describe(self, attempt: OpenAttempt) -> None:
-        start, files = attempt.start, self._context.files
-        assert files
+        start, front = attempt.start, self._context.front
         first = attempt.message["attempt"].get("speculative")
         if first:
             group = [each for each in self._open.values() if each.folders is attempt.folders]
         else:
             group = [self._open[each.id] for each in start.gang or [start] if each.id in self._open]
         may_outlive = len(group) >= len(start.gang) and all(each.start.host in self._grants for each in group)
-        if may_outlive and (basis := files.basis_of(group[0].prepared)) is None:
+        if may_outlive and (basis := front.basis_of(group[0].prepared)) is None:
             return  # it follows an attempt that has not ended
         if first and (may_outlive or first in self._tokens):
             may_outlive &= self._share_token(first, group)
         if not may_outlive or (start.gang and attempt is not group[0]):
             self._described[start.id] = None
             return
-        key, host = key_of(start.task, self._run), self._context.registry.specs[start.host]
+        keys, host = front.record_keys(start.task), self._context.registry.specs[start.host]
+        key = keys[0] if keys else named_key(start.task, self._run)
         ids, remote = [lasting_id(self._run, each.start.id) for each in group], "" if host.is_local else host.name
         record = self._records.unfinished([key]) or Unfinished(self._run, remote, [key], {}, [], "started", (), ids)
         own, *others = [self._part_of(each.start) for each in group]
         uses = self._context.scheduler.request_of(start.task.id).uses
-        handover: Handover = {**own, "number": start.number, "uses": uses, "basis": basis or []}
+        handover = cast(Handover, {**own, "number": start.number, "uses": uses, "basis": basis})
         if first:
             handover["copies"] = others
         elif "member" in attempt.message:
@@ -109,7 +108,7 @@ class Handovers:
                 order: GangPartners = {"op": "partners", "id": member.start.id, "partners": partners}
                 self._queue(member.start.host, order)
         self._records.put_unfinished(record._replace(handover=handover))
-        self._described[start.id] = None if start.task.outputs else key
+        self._described[start.id] = None if keys else key
 
     def _part_of(self, start: m.Start) -> HandoverPart:
         worker, host = self._grants[start.host], self._context.registry.specs[start.host].name

@@ -84,7 +84,7 @@ class Master:
         self._error: PwflowError | None = None
         self._expects_tasks = self._asks_for_tasks = False
         self._lock_checked_at = io.clock()
-        self._may_linger = bool(files and settings.linger and cluster.storage == "shared")
+        self._may_linger = bool(settings.linger and cluster.storage == "shared")
         self._rivals: Rivals | None = None
         self._handovers: Handovers | None = None
         self._transfers: Transfers | None = None
@@ -166,6 +166,9 @@ class Master:
 
     def call_off(self, tasks: Sequence[TaskId], kill: bool) -> None:
         """Abandon those of these tasks that have not begun, and with `kill` the others too."""
+        if kill and tasks:
+            self._interrupts.die_at_shutdown()
+            self._tasks.killed.update(tasks)
         self._take_new_tasks()
         self._events += [m.Unwanted(task, kill) for task in tasks]
 
@@ -417,12 +420,17 @@ class Interrupts:
     def job_ends(self, why: str) -> None:
         self._caught(signal.SIGTERM, why)
 
+    def die_at_shutdown(self) -> None:
+        """Nobody has asked the tasks to stop then, so the next master adopts them."""
+        if self._context.folder.is_detached and _is_machine_stopping():
+            signal.raise_signal(signal.SIGKILL)
+
     def _caught(self, number: int, why: str | None = None) -> None:
         context, is_first = self._context, self.signal is None
         if not is_first and number != signal.SIGINT:
             return  # a closing terminal, `timeout` and Slurm each send theirs twice
-        if number in (signal.SIGTERM, signal.SIGHUP) and context.folder.is_detached and _is_machine_stopping():
-            signal.raise_signal(signal.SIGKILL)  # nobody has asked the tasks to stop, so the next master adopts them
+        if number in (signal.SIGTERM, signal.SIGHUP):
+            self.die_at_shutdown()
         self.signal = self.signal or number
         if self._job and number not in (signal.SIGINT, signal.SIGHUP):
             why = why or f"job {self._job} is told to stop"

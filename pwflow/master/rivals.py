@@ -67,7 +67,7 @@ class Rivals:
         self._look_after_orphans()
 
     def _look_after_orphans(self) -> None:
-        if self._files and self._folder.lingering_runs and not self.takeover:
+        if self._folder.lingering_runs and not self.takeover:
             from pwflow.master.takeover import Takeover
 
             self.takeover = Takeover(self._context, self._tasks, self._attempts)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from pwflow.cluster import validation
 from pwflow.master.context import MasterContext
-from pwflow.master.handover import NAMED, key_of
+from pwflow.master.handover import NAMED, named_key
 from pwflow.model.frontend import CheckResult, PreparedAction, ResourceGrant, Stale, TaskSpec
 from pwflow.model.paths import show_name
 from pwflow.model.resources import CORE, Request
@@ -51,9 +51,8 @@ class Orphan:
 
 class Takeover:
     def __init__(self, context: MasterContext, tasks: Tasks, attempts: Attempts) -> None:
-        assert context.files
         self._context, self._tasks, self._attempts = context, tasks, attempts
-        self._folder, self._records, self._files = context.folder, context.folder.records, context.files
+        self._folder, self._records, self._front = context.folder, context.folder.records, context.front
         self._workers: dict[str, dict[str, lingering.LingeringWorker]] = {}  # by their runs and their names
         self._orphans: dict[str, Orphan] = {}
         self._ours: set[str] = set()  # the dead runs that had this run's command
@@ -70,7 +69,7 @@ class Takeover:
         for run in new:
             now = self._folder.lock.now
             self._workers[run] = {name: lingering.LingeringWorker(name, now) for name in lingering.granted(run)}
-            if self._folder.command_of(run) == self._files.command():
+            if self._folder.command_of(run) == self._front.command():
                 self._ours.add(run)
         for record in self._records.all_unfinished() if new else ():
             if record.run in new and record.state == "started":
@@ -121,9 +120,9 @@ class Takeover:
         return self._orphan_of(task) is not None
 
     def _orphan_of(self, task: TaskSpec) -> Orphan | None:
-        if not task.outputs:
-            return next(filter(None, (self._orphans.get(key_of(task, run)) for run in self._ours)), None)
-        record = self._records.unfinished(task.outputs) if self._orphans else None
+        if not (keys := self._front.record_keys(task)):
+            return next(filter(None, (self._orphans.get(named_key(task, run)) for run in self._ours)), None)
+        record = self._records.unfinished(keys) if self._orphans else None
         orphan = self._orphans.get(record.outputs[0]) if record else None
         return orphan if orphan and record and record.attempts == orphan.record.attempts else None
 
@@ -148,7 +147,7 @@ class Takeover:
         remote = "" if self._is_local(orphan) else host
         grant = ResourceGrant(part["id"], number, host, remote, False, cores, part["mem"], part["gpus"])
         with self._context.background:
-            return self._files.adopt(task, grant, orphan.record)
+            return self._front.adopt(task, grant, orphan.record)
 
     def _is_local(self, orphan: Orphan) -> bool:
         return not orphan.record.host and self._folder.is_from_here(orphan.record.run)
@@ -195,7 +194,9 @@ class Takeover:
 
     def _stop_unplanned(self) -> None:
         specs, status = self._tasks.specs, self._context.scheduler.task_status
-        if not any(spec.awaits_expansion and not status(spec.id).is_done for spec in specs):
+        if not (
+            self._front.may_want_more() or any(spec.awaits_expansion and not status(spec.id).is_done for spec in specs)
+        ):
             planned = {self._orphan_of(spec) for spec in specs if not spec.outputs or spec.name in self._orphans}
             for orphan in self._orphans.values():
                 if orphan not in planned and not orphan.task and orphan.record.run in self._ours:
@@ -235,6 +236,8 @@ class Takeover:
             for output in [output for number, worker in workers for output in worker.printed.pop(number, ())]:
                 with suppress(ValueError, LookupError):
                     self._attempts.show_adopted(orphan.attempt, output["stream"], binascii.a2b_base64(output["data"]))
+        if task and task.id in self._tasks.killed:
+            self._stop(orphan, None)
         orphan.is_watched |= may_run
         if may_run:
             return
@@ -276,7 +279,7 @@ class Takeover:
         record, task, prepared, context = orphan.record, orphan.task, orphan.prepared, self._context
         if task and prepared and result and orphan.attempt:
             with context.background:
-                is_accepted = result["cause"] == "ok" and self._files.accepts(prepared, result, record)
+                is_accepted = result["cause"] == "ok" and self._front.accepts(prepared, result, record)
             retries = context.scheduler.policy.retries if task.rule.retries is None else task.rule.retries
             # One that failed before this run began is redone, as any task that the last run left failed.
             has_failed = result["cause"] not in ("ok", "cancelled", "late") and orphan.is_watched and not retries
@@ -297,12 +300,13 @@ class Takeover:
 
     def _check_result(self, orphan: Orphan, task: TaskSpec, prepared: PreparedAction, result: AttemptResult) -> None:
         """Its outputs may have been deleted or edited while no master was there."""
-        if not task.outputs:
+        if not self._front.record_keys(task):
             self._context.post(m.UpToDate(task.id))
             return
         self._tasks.count_as_run(task.id)
         check, stamps = self._context.scheduler.check_of(task.id), result.get("stamps", ())
         files = [(path, *stamp[:2]) for path, stamp in zip(prepared.work["outputs"]["paths"], stamps, strict=True)]
+        files += [(path, *stamp[:2]) for path, stamp in result.get("watched", {}).items() if stamp]
         may_lag = orphan.is_watched and not self._is_local(orphan)
         self._tasks.await_files(files if may_lag else [], lambda _: self._tasks.asked.append(check))
 

@@ -49,6 +49,8 @@ class Tasks:
         self.failed: list[str] = []
         self.excused: list[str] = []
         """The tasks that have failed, but that no target needs."""
+        self.killed: set[TaskId] = set()
+        """Those that were called off even if they had begun."""
         self.asked: list[m.Check] = []
         """The master appends the scheduler's requests here."""
         self.deleting: dict[TaskId, m.Check | None] = {}

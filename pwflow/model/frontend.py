@@ -200,6 +200,26 @@ class FrontEnd(Protocol):
     def abandoned(self, task: TaskSpec, /) -> None:
         """The task has failed, or needs one that has, or was called off. This run will not make its outputs."""
 
+    # For attempts that outlive their master:
+
+    def record_keys(self, task: TaskSpec, /) -> Sequence[str]:
+        """What the task's start record goes by. Empty if `action` writes none."""
+
+    def may_want_more(self) -> bool:
+        """Whether the command may need tasks that it has not handed over, other than through an expansion."""
+
+    def command(self) -> str:
+        """Text that is the same for two runs of one workflow with the same targets."""
+
+    def basis_of(self, action: Any, /) -> list[Any] | None:
+        """What an open attempt is making its outputs from, as JSON for `adopt`. None while an input is being made."""
+
+    def adopt(self, task: TaskSpec, grant: ResourceGrant, record: Any, /) -> PreparedAction | None:
+        """The action of the dead master's attempt with this start record, if it does just what a new one would."""
+
+    def accepts(self, action: Any, result: AttemptResult, record: Any, /) -> bool:
+        """Whether an adopted attempt's success holds for this run. If so, `finished` and another check follow."""
+
 
 class StagedFile(NamedTuple):
     """A file or directory that may travel under staged storage."""
@@ -253,18 +273,6 @@ class DeclaredFiles(Protocol):
 
     def needs(self) -> Iterable[tuple[str, str, Need]]:
         """The outputs that were planned since the last call, each with a digest of its recipe, for other runs."""
-
-    def command(self) -> str:
-        """Text that is the same for two runs of one workflow with the same targets."""
-
-    def basis_of(self, action: Any, /) -> list[Any] | None:
-        """What an open attempt is making its outputs from, as JSON for `adopt`. None while an input is being made."""
-
-    def adopt(self, task: TaskSpec, grant: ResourceGrant, record: Any, /) -> PreparedAction | None:
-        """The action of the dead master's attempt with this start record, if it does just what a new one would."""
-
-    def accepts(self, action: Any, result: AttemptResult, record: Any, /) -> bool:
-        """Whether the variables that an adopted attempt turns out to have used are the same in this run."""
 
     def recorded_elsewhere(self, keys: set[str]) -> None:
         """Another run has changed the records under these keys."""

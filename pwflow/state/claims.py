@@ -39,6 +39,7 @@ from pwflow.state.unfinished import (
 )
 
 if TYPE_CHECKING:
+    from pwflow.state.lingering import LingeringAttempt
     from pwflow.state.unfinished import MarkFields
 
 ClaimEnding = Literal["succeeded", "failed", "killed", "withdrawn"]
@@ -64,19 +65,20 @@ class HeldMark(NamedTuple):
     path: str
     file: str
     is_cleared: bool  # False if the file has to stay in place for another attempt, half written or not
+    is_left: bool  # True if the file is left as a dead master's attempt has it, since that may be taken over
 
     def start_attempt(self, is_repeat: bool, where: MarkFields | None = None) -> None:
         """A repeat starts without what the earlier attempt wrote. The dispatcher says `where` an attempt runs."""
-        fields = read_fields(self.path) if is_repeat and self.is_cleared else {}
+        fields = read_fields(self.path) if (is_repeat or self.is_left) and self.is_cleared else {}
         if "before" in fields and not fields.get("delegated"):
             with suppress(OSError):
-                _clear(self.file, fields["before"], sample(self.file), _root_of(self.path))
+                _clear(self.file, fields["before"], None if self.is_left else sample(self.file), _root_of(self.path))
         if where:
             _add_fields(self.path, where)
 
     def end_attempt(self) -> None:
         """Record that no process of a dispatched attempt is left on its host."""
-        _add_fields(self.path, {"host": None})
+        _add_fields(self.path, {"host": None, "lingers": None})
 
 
 class Claim:
@@ -93,10 +95,14 @@ class Claim:
         self.is_kept = is_kept
         self.marks: dict[Mark, str] = {}  # the marks that were written for this claim, each with its target's name
         self.of_nested_makes: list[Mark] = []  # marks that the makes within an earlier run of this recipe have left
+        self.of_dead_masters: list[Mark] = []  # marks that stay until the start, since the recipe may still be running
 
     @property
     def held_marks(self) -> list[HeldMark]:
-        return [HeldMark(mark.path, mark.file, not self.is_kept(name)) for mark, name in self.marks.items()]
+        return [
+            HeldMark(mark.path, mark.file, not self.is_kept(name), bool(mark.fields.get("lingers")))
+            for mark, name in self.marks.items()
+        ]
 
 
 class TargetClaims:
@@ -118,6 +124,7 @@ class TargetClaims:
         self._waiting: set[Claim] = set()
         self._published: dict[str, object] = {}
         self.has_waited = False  # True once a claim has had to wait for another make's recipe
+        self._lingering: dict[str, LingeringAttempt] = {}
         self._watchdog: _Watchdog | None = None
         self._closed = _thread.allocate_lock()
 
@@ -149,9 +156,22 @@ class TargetClaims:
             return False
         # A make that was found dead may have finished its recipe since we read the mark, so we read it again.
         tags = {mark.tag for mark in found}
-        for mark in self._marks_of(files) if found else ():
-            if mark.tag in tags or not mark.owner:
+        found = [mark for mark in self._marks_of(files) if mark.tag in tags or not mark.owner] if found else []
+        left = {
+            mark.file: mark
+            for mark in found
+            if mark.fields.get("lingers") and self._is_fenced(mark, claim) and not mark.is_running
+        }
+        for mark in found:
+            if mark.file in left and not self._unfinished.is_outer(mark):
+                claim.is_redo = True
+                claim.of_dead_masters.append(mark)
+            else:
                 self._take_over(mark, claim)
+        for ours in claim.marks:
+            if ours.file in left:
+                theirs = left[ours.file].fields
+                self._note(ours, {key: theirs[key] for key in ("before", "host", "log", "lingers") if key in theirs})  # type: ignore[arg-type]
         return True
 
     def _marks_of(self, files: dict[str, list[str]]) -> list[Mark]:
@@ -261,9 +281,23 @@ class TargetClaims:
         if mark.is_running:
             # A recipe that is still queued may be waiting for the very cores that this make holds.
             return not ("record" in mark.fields and mark.fields.get("host") is None and "PWFLOW_TASK" in os.environ)
+        return not self._is_fenced(mark, claim) and (mark.may_run_on_a_host or self._lingers(mark))
+
+    @staticmethod
+    def _is_fenced(mark: Mark, claim: Claim) -> bool:
+        """Whether the claim's dispatcher knows the mark's attempt, and so will end it or take it over."""
         record = claim.fields.get("record")
-        is_fenced = record and record == mark.fields.get("record") and os.path.exists(mark.fields.get("log", ""))
-        return mark.may_run_on_a_host and not is_fenced  # the dispatcher knows that attempt, and may end it sooner
+        return bool(record) and record == mark.fields.get("record") and os.path.exists(mark.fields.get("log", ""))
+
+    def _lingers(self, mark: Mark) -> bool:
+        """Whether the mark's recipe may have outlived its master, and still be running."""
+        attempt = mark.fields.get("lingers")
+        if attempt and attempt not in self._lingering:
+            from pwflow.state.lingering import LingeringAttempt
+
+            with suppress(ValueError, AttributeError):  # the mark is damaged
+                self._lingering[attempt] = LingeringAttempt(attempt, mark.fields.get("log", ""))
+        return bool(attempt and attempt in self._lingering and self._lingering[attempt].may_run())
 
     def _take_over(self, mark: Mark, claim: Claim) -> None:
         """Replace a mark that does not block the claim with our own, and clear what its recipe left."""
@@ -306,7 +340,11 @@ class TargetClaims:
         self.discard(mark)
 
     def discard(self, mark: Mark) -> None:
-        """Remove a mark that another make has left."""
+        """Remove a mark that another make has left, unless its recipe may still write."""
+        if not self._lingers(mark):
+            self._unmark(mark)
+
+    def _unmark(self, mark: Mark) -> None:
         if mark.path:
             mark.remove()
             self._visited.add(_root_of(mark.path))
@@ -361,8 +399,15 @@ class TargetClaims:
 
     def start(self, claim: Claim, is_here: bool) -> None:
         claim.has_started = True
-        for mark in claim.marks if is_here and "record" in claim.fields else ():  # the dispatcher will not say where
-            self._note(mark, {"host": ""})
+        for mark, held in (
+            zip(claim.marks, claim.held_marks, strict=True) if is_here and "record" in claim.fields else ()
+        ):
+            if self._lingers(mark):  # no dispatcher will take it over
+                self._lingering[str(mark.fields["lingers"])].stop()
+            held.start_attempt(is_repeat=False)
+            self._note(mark, {"host": "", "lingers": None})  # nor say where this runs
+        while claim.of_dead_masters:
+            self._unmark(claim.of_dead_masters.pop())
         if is_here and claim.marks and not self._watchdog:
             with suppress(OSError):  # with no room for a process, the recipe will fail to start as well
                 self._watchdog = _Watchdog()
@@ -384,7 +429,7 @@ class TargetClaims:
             if read_fields(mark.path) == mark.fields:  # no nested make has a rule for that file any more
                 self.discard(mark)
         if is_withdrawn:
-            claim.marks, claim.of_nested_makes, claim.is_redo = {}, [], False
+            claim.marks, claim.of_nested_makes, claim.of_dead_masters, claim.is_redo = {}, [], [], False
 
     def _record_failure(self, mark: Mark, name: str, was_killed: bool) -> None:
         fields = mark.fields | read_fields(mark.path)

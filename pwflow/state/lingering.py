@@ -57,16 +57,16 @@ def remove_token(token: Token, attempts: Iterable[int]) -> None:
         revoke(os.path.basename(token.path(holder)))
 
 
-def names() -> list[str]:
+def names(folder: str = LINGER) -> list[str]:
     try:
-        return [name for name in os.listdir(LINGER) if name[0] != "."]
+        return [name for name in os.listdir(folder) if name[0] != "."]
     except OSError:
         return []
 
 
-def granted(run: str | None = None) -> list[str]:
+def granted(run: str | None = None, folder: str = LINGER) -> list[str]:
     """The names of the workers' files, of this run or of all."""
-    return [name for name in names() if not name.endswith((STOP, WANTED, TOKEN)) and run in (None, run_of(name))]
+    return [name for name in names(folder) if not name.endswith((STOP, WANTED, TOKEN)) and run in (None, run_of(name))]
 
 
 def run_of(name: str) -> str:
@@ -81,10 +81,10 @@ def remove_all_but(runs: Container[str]) -> None:
         os.rmdir(LINGER)
 
 
-def ask_to_stop(run: str, attempt: int | None = None) -> None:
+def ask_to_stop(run: str, attempt: int | None = None, folder: str = LINGER) -> None:
     """Raises PermissionError if the run is another user's."""
-    for name in granted(run)[:1]:
-        put_request(f"{LINGER}/{run}{'' if attempt is None else f'.{attempt}'}{STOP}", f"{LINGER}/{name}")
+    for name in granted(run, folder)[:1]:
+        put_request(f"{folder}/{run}{'' if attempt is None else f'.{attempt}'}{STOP}", f"{folder}/{name}")
 
 
 def keep_wanted(run: str) -> None:
@@ -98,8 +98,8 @@ class LingeringWorker(LingerFile):
 
     has_missed_master = False
 
-    def __init__(self, name: str, now: Callable[[], float] = time.time) -> None:
-        super().__init__(f"{LINGER}/{name}")
+    def __init__(self, name: str, now: Callable[[], float] = time.time, folder: str = LINGER) -> None:
+        super().__init__(f"{folder}/{name}")
         self.name = name
         self._now = now
         self._about: dict[str, Any] = {}
@@ -142,3 +142,26 @@ class LingeringWorker(LingerFile):
         """For someone who looks only once."""
         is_silent = self._pulse and self._pulse.silence > LOST_BEATS * self._about["heartbeat"] + CLOCK_SLACK
         return not (self.is_over or (is_silent and self.has_missed_master))
+
+
+class LingeringAttempt:
+    """An attempt of a dead run, for a make that cannot take it over, and that may be in another folder."""
+
+    def __init__(self, lasting_id: str, log: str) -> None:
+        """`log` is the path of that run's log."""
+        self._run, _, number = lasting_id.rpartition(".")
+        self._id, self._folder = int(number), os.path.join(log.rsplit("/", 3)[0], LINGER)
+        self._workers = [LingeringWorker(name, folder=self._folder) for name in granted(self._run, self._folder)]
+
+    def may_run(self) -> bool:
+        for worker in self._workers:
+            worker.refresh()
+        has_ended = any(self._id in worker.results for worker in self._workers)
+        return not has_ended and any(worker.may_run(self._id) for worker in self._workers)
+
+    def stop(self) -> None:
+        """Returns when it has ended."""
+        with suppress(OSError):
+            ask_to_stop(self._run, self._id, self._folder)
+        while self.may_run():
+            time.sleep(0.05)

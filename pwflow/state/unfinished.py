@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         record: str  # on a cluster, the task; then its host, and its run's log
         host: str | None
         log: str
+        lingers: str | None  # the attempt's lasting id, if it may outlive its master
         format_1: bool  # never stored: the mark is an empty file of that format
         power_cut: bool  # never stored: the mark only stands for what a witness shows
 

@@ -20,11 +20,11 @@ def status(project, **options):
     return json.loads(project.run("--status", "--json", **options).out)
 
 
-def kill_master(project):
-    """The one master among the project's own processes. A lock's pid may be of another pid namespace."""
-    [master] = [process for process in project.processes() if "--detach" in command_of(process)]
-    master.kill()
-    await_gone([master])
+def kill_master(project, which=0):
+    """A lock's pid may be of another pid namespace. A make comes first, and then its dispatcher and nested makes."""
+    masters = [process for process in project.processes() if "--detach" in command_of(process)]
+    sorted(masters, key=lambda process: (len(process.parents()), process.create_time(), process.pid))[which].kill()
+    await_gone(masters)
 
 
 def take_over(project, *flags, **options):
@@ -35,7 +35,8 @@ def take_over(project, *flags, **options):
 
 def outlive_three_masters(project, *flags, logins=({}, {}, {}, {})):
     """The task of `slow_workflow` runs once, and so does its reader. `logins` are the options of each master."""
-    project.append("file('copy', 'out', 'cp {input} {output}')")
+    if (project / "Workflowfile").exists():
+        project.append("file('copy', 'out', 'cp {input} {output}')")
     project.run("--detach", "copy", *flags, **logins[0])
     await_writer(project)
     for login in logins[1:]:

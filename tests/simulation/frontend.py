@@ -196,6 +196,12 @@ class FrontEnd:
             if task.name in keys and (record := self._records.success([task.name])):
                 self._versions[task] = int(record.outputs[0].content, 16)
 
+    def record_keys(self, spec: TaskSpec) -> Sequence[str]:
+        return spec.outputs
+
+    def may_want_more(self) -> bool:
+        return False
+
     def command(self) -> str:
         return str([task.name for task in self._targets])
 

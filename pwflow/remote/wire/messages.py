@@ -203,7 +203,7 @@ class AttemptResult(OutputReport, ObservedUse):
     advanced: NotRequired[bool]  # the attempt did not succeed, but has changed its checkpoint
     stragglers: NotRequired[int]  # how many processes outlived the action and were killed
     kept: NotRequired[list[str]]  # files that were set aside and not removed, since they may be the user's
-    watched: NotRequired[dict[str, tuple[int, int, str] | None]]  # the stamps of the policy's `watched` files
+    watched: NotRequired[dict[str, tuple[int, int, str] | None]]  # those that exist, with each file's stamp
 
 
 # The master's other messages to a worker.

@@ -146,7 +146,9 @@ class RunningAttempt:
         if result["cause"] != "ok" and owns_outputs:
             yield from self._reject_outputs(needs_verdict)
         if watched := self.message["outputs"].get("watched"):
-            result["watched"] = {path: stamp(path, -1) for path in watched if os.path.isfile(path)}
+            result["watched"] = {
+                path: stamp(path, -1) if os.path.isfile(path) else None for path in filter(os.path.lexists, watched)
+            }
         if self._log and (tail := (yield from self._log.end())):
             result["tail"] = result.get("tail", "") + tail
         if scratch := self.message.get("scratch"):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import binascii
 import os
 import re
+import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +21,7 @@ from pwflow.frontends.makefile import DISPATCHER, SUBMAKE
 from pwflow.frontends.makefile.building.jobs import MakeJob
 from pwflow.frontends.makefile.options import MakeOptions
 from pwflow.frontends.makefile.output import Printer
-from pwflow.frontends.makefile.rules.database import Target
+from pwflow.frontends.makefile.rules.database import ORDER_ONLY, Target
 from pwflow.frontends.makefile.text import from_system, to_system
 from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
         by_hand: str
         makes: list[str]
         reads: list[str]
+        order_only: list[str]
         needs: list[int]
         stops: bool  # its failure stops its make
         credentials: dict[str, str]
@@ -85,8 +87,13 @@ if TYPE_CHECKING:
         id: int
         ending: ClaimEnding
 
+    class JobsLinger(TypedDict):
+        """From now on, the make's jobs may outlive the dispatcher."""
+
+        op: Literal["linger"]
+
     ToDispatcher = SetEnvironment | SubmitMakeJob | WithdrawJobs | ExpectJobs | OutputWritten | MakeDone
-    FromDispatcher = JobOutput | MakeJobEnded
+    FromDispatcher = JobOutput | MakeJobEnded | JobsLinger
 
 _LOCAL_FLAGS = re.compile(rb"(?<!\\) (-j\d*|--jobserver-auth=\S+)(?= |$)")
 # On a host, whatever a recursive job starts shares the cores that the job was given.
@@ -119,7 +126,7 @@ class DispatcherClient:
         self._ids: dict[Target, int] = {}
         self.task_count = 0
         self._environment: dict[bytes, bytes] = {}
-        self._has_reported_loss = False
+        self._has_reported_loss = self._jobs_linger = False
 
     def attach(self, loop: Loop, on_end: Callable[[MakeJob, ClaimEnding], object]) -> None:
         """Each walk has a loop of its own, and the connection outlasts them."""
@@ -154,6 +161,7 @@ class DispatcherClient:
             "by_hand": job.by_hand,
             "makes": [self._path(made) for made in job.files],
             "reads": [self._path(need) for need in needs if not need.phony],
+            "order_only": [self._path(need) for need, kind in target.edges if kind == ORDER_ONLY],
             "needs": [self._ids[need] for need in needs if need in self._ids],
             "stops": not (options.keep_going or job.is_optional),
             "credentials": job.credentials,
@@ -188,6 +196,9 @@ class DispatcherClient:
 
     def _received(self, line: bytes) -> None:
         message: FromDispatcher = protocol.decode(line)
+        if message["op"] == "linger":
+            self._jobs_linger = True
+            return
         job = self._jobs.get(message["id"])
         if message["op"] == "output":
             streams = job.held.streams if job and job.held else (1, 2)
@@ -202,6 +213,9 @@ class DispatcherClient:
         if self._jobs and not self._has_reported_loss:
             self._has_reported_loss = True
             self._printer.complain("*** the run on the cluster has ended before its jobs did")
+            if self._jobs_linger:  # a make that failed would delete files which they are writing
+                signal.raise_signal(signal.SIGKILL)
+        self._jobs_linger = False
         while self._jobs:
             self._on_end(self._jobs.popitem()[1], "failed")
 

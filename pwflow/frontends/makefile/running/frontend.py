@@ -1,13 +1,15 @@
 """The front end through which a master runs the jobs of one or more makes. `client.py` is each make's side of this.
 
 A make submits a job only when it is ready and out of date, and looks after the job's files itself. So this front end
-keeps no record of successes. It records each start in the job's marks, and in the journal to fence a dead master.
+keeps no record of successes. It records each start in the job's marks, and in the journal to fence a dead master or
+to take over from it.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import signal
 import socket
 from binascii import b2a_base64
 from collections import deque
@@ -23,8 +25,10 @@ from pwflow.master.master import Master
 from pwflow.model.frontend import (
     CheckRequest,
     CheckResult,
+    Deferred,
     Ending,
     ExpectedFile,
+    Fresh,
     Read,
     ResourceGrant,
     RuleSpec,
@@ -34,7 +38,7 @@ from pwflow.model.frontend import (
 )
 from pwflow.model.paths import folders_of, show_name
 from pwflow.model.resources import Request
-from pwflow.remote.files.stamps import is_visible
+from pwflow.remote.files.stamps import digest, is_visible
 from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.protocol import Channel
@@ -45,13 +49,21 @@ from pwflow.state.folder import StateFolder
 from pwflow.state.records import Unfinished, lasting_id
 
 if TYPE_CHECKING:
-    from pwflow.frontends.makefile.running.client import FromDispatcher, SubmitMakeJob, ToDispatcher
+    from pwflow.frontends.makefile.running.client import FromDispatcher, SetEnvironment, SubmitMakeJob, ToDispatcher
     from pwflow.frontends.makefile.running.software import JobSoftware
     from pwflow.remote.wire.messages import Attachment, AttemptResult, TaskWork
     from pwflow.software.spec import SoftwareEnv
+    from pwflow.state.unfinished import MarkFields
 
 _RECORD_PREFIX = "make:"  # keeps a Makefile's records in the journal apart from a Workflowfile's
 _FORGET_THE_STEP = 'for _name in ${{!SLURM_@}}; do [[ $_name =~ ^({})$ ]] || unset "$_name"; done\n'
+_OF_ONE_MAKE = (
+    "MAKEFLAGS",
+    "MFLAGS",
+    "MAKE_TERMOUT",
+    "MAKE_TERMERR",
+)  # they change how a recipe runs, not what it does
+_LOOK_EVERY = 0.2
 _SET_BY_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
@@ -61,19 +73,23 @@ class SubmittedJob:
     attempts = 0  # the attempts that have been started and not withdrawn
     was_killed = had_orphan = False
     software: SoftwareEnv | None = None
+    adopted: tuple[ResourceGrant, AttemptResult] | None = (
+        None  # the success of a dead master's attempt, until its check
+    )
 
     def __init__(self, make: _Make, task_id: int, message: SubmitMakeJob, deps: list[int], preamble: str) -> None:
         self.make = make
         self.id_in_make = message["id"]
         self.reason = message["reason"]
         self.folder = message["folder"]
-        self.reads = message["reads"]
+        self.reads, self.order_only = message["reads"], message["order_only"]
         self.credentials = message["credentials"]
         self.marks = [HeldMark(*mark) for mark in message["marks"]]
         self.stops_its_make = message["stops"]
         self.script = preamble + message["script"]
         self.by_hand = preamble + message["by_hand"]
-        self.variables = make.variables
+        self.commands = message["by_hand"]
+        self.variables, self.environment = make.variables, make.environment
         self.properties = own = properties_from(message["properties"])
         self.record = _RECORD_PREFIX + message["name"]
         place, is_timed = (message["place"][0], message["place"][1]), own.time is not None
@@ -82,12 +98,32 @@ class SubmittedJob:
         )
         self.spec = TaskSpec(task_id, message["name"], rule, deps, message["makes"], own.time or 1.0)
 
+    def basis(self) -> str:
+        """A digest of the commands, the variables that they name or the makefiles set, and the prerequisites."""
+        values, given = self.environment["variables"], self.environment["given"]
+        names = {*given, *re.findall(r"\$\{?(\w+)", self.commands)}.difference(_OF_ONE_MAKE, _SET_BY_THE_SHELL)
+        variables = [(name, values.get(name)) for name in sorted(names)]
+        inputs = [
+            (path, _signature(path)) for path in self.reads if not (path in self.order_only and os.path.isdir(path))
+        ]
+        software = self.software and self.software.attachment["id"]
+        return digest(str((self.folder, self.commands, self.spec.outputs, software, variables, inputs)))
+
+
+def _signature(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
 
 class _JobAction(NamedTuple):
     job: SubmittedJob
     grant: ResourceGrant
     work: TaskWork
     attachments: Sequence[Attachment]
+    is_adopted: bool = False
 
     def show(self) -> str:
         return self.job.by_hand
@@ -97,12 +133,14 @@ class MakeFrontEnd:
     """Accepts makes at the listener, and is done when the first of them, the outermost, has gone."""
 
     master: Master
+    asked: object = None  # the makefiles, goals and variables of the outermost make's command line
 
     def __init__(self, folder: StateFolder, settings: Settings, slurm_hosts: Container[str]) -> None:
         """`slurm_hosts` are those of the Slurm job that the makes themselves run in."""
         self._folder = folder
         self._settings = settings
         self._slurm_hosts = slurm_hosts
+        self.may_linger = bool(folder.is_detached and settings.linger)
         self._log_path = os.path.abspath(f"{FOLDER}/runs/{folder.run}.jsonl")
         self._makes: list[_Make] = []
         self._outermost: _Make | None = None
@@ -119,17 +157,28 @@ class MakeFrontEnd:
         return TaskBatch(new, [task.id for task in new], self._expects_more)
 
     def check(self, requests: Sequence[CheckRequest], deadline: float) -> list[CheckResult]:
-        results: list[CheckResult] = []
-        for task, _, _ in requests:
-            job, folder = self.jobs[task.id], self._folder
-            earlier = folder.records.unfinished([job.record]) if folder.dead_runs else None
-            job.had_orphan |= bool(earlier)
-            orphan = earlier and folder.orphan_of(earlier)
-            try:
-                results.append(Stale(job.reason, self._request(job), job.properties.time, orphan))
-            except PwflowError as error:
-                results.append(error)
-        return results
+        return [self._check(self.jobs[task.id]) for task, _, _ in requests]
+
+    def _check(self, job: SubmittedJob) -> CheckResult:
+        folder, adopted, job.adopted = self._folder, job.adopted, None
+        if adopted and all(
+            is_visible(path, *stamp[:2]) if stamp else os.path.lexists(path)
+            for path, stamp in adopted[1].get("watched", {}).items()
+        ):
+            for mark in job.marks:
+                mark.end_attempt()
+            self._succeeded(job, *adopted)
+            return Fresh(True)
+        is_left = any(mark.is_left for mark in job.marks)
+        earlier = folder.records.unfinished([job.record]) if folder.dead_runs or is_left else None
+        if is_left and earlier and earlier.state == "started" and earlier.run in folder.lock.rivals:
+            # Its make is dead, but its master is not yet known to be.
+            return Deferred(partial(self._check, job), wait=partial(self.master.loop.call_later, _LOOK_EVERY))
+        job.had_orphan |= bool(earlier)
+        try:
+            return Stale(job.reason, self._request(job), job.properties.time, earlier and folder.orphan_of(earlier))
+        except PwflowError as error:
+            return error
 
     def _request(self, job: SubmittedJob) -> Request:
         own, settings = job.properties, self._settings
@@ -179,15 +228,21 @@ class MakeFrontEnd:
             work["awaited"] = awaited
         if grant.remote_host and (folders := [*filter(None, folders_of(job.reads))]):
             work["folders"] = folders
-        for mark in job.marks:
-            mark.start_attempt(bool(job.attempts) or job.had_orphan, {"host": grant.remote_host, "log": self._log_path})
         run, attempt = self._folder.run, lasting_id(self._folder.run, grant.attempt_id)
+        for mark in job.marks:
+            where: MarkFields = {"host": grant.remote_host, "log": self._log_path}
+            where["lingers"] = attempt if self.may_linger else None
+            mark.start_attempt(bool(job.attempts) or job.had_orphan, where)
         start = Unfinished(run, grant.remote_host, [job.record], {}, [], "started", (), [attempt])
         self._folder.records.put_unfinished(start)
         job.attempts += 1
         return _JobAction(job, grant, work, [job.software.attachment] if job.software else ())
 
     def finished(self, action: _JobAction, ending: Ending, result: AttemptResult | None) -> None:
+        if action.is_adopted and result:
+            self._folder.records.withdraw(action.job.record)
+            action.job.adopted = action.grant, result
+            return
         job = self.running.pop(action.grant.attempt_id)
         job.attempts -= ending == "withdrawn"
         job.was_killed = ending != "lost" and job.make.is_killing
@@ -218,17 +273,47 @@ class MakeFrontEnd:
 
     def abandoned(self, task: TaskSpec) -> None:
         job = self.jobs[task.id]
-        is_withdrawn = job in job.make.withdrawn
+        is_withdrawn, earlier = job in job.make.withdrawn, self._folder.records.unfinished([job.record])
+        if job.had_orphan and earlier and earlier.state == "ended":  # the orphan has failed, or was stopped
+            job.was_killed = job.make.is_killing
+            for mark in job.marks:
+                mark.end_attempt()
         if job.stops_its_make and not is_withdrawn:
             job.make.withdraw(kill=False)  # at once, since the make may be busy
         # The cause of a failure is logged later in this turn, and has to reach the make before the job's end.
         self.master.loop.post(partial(job.make.end, job, "failed" if job.attempts or not is_withdrawn else "withdrawn"))
 
+    def record_keys(self, task: TaskSpec) -> Sequence[str]:
+        return [self.jobs[task.id].record]
+
+    def may_want_more(self) -> bool:
+        """A make that has failed may not have come to all its jobs."""
+        return self._expects_more or not self._outermost or self._outermost.outcome in ("", "failed")
+
+    def command(self) -> str:
+        return digest(f"make {self.asked}")
+
+    def basis_of(self, action: _JobAction) -> list[Any]:
+        return [action.job.basis()]
+
+    def adopt(self, task: TaskSpec, grant: ResourceGrant, record: Unfinished) -> _JobAction | None:
+        job = self.jobs[task.id]
+        if not record.handover or record.handover["basis"] != [job.basis()]:
+            return None
+        job.attempts += 1
+        job.make.note_lingering()
+        work: TaskWork = {"action": {"command": job.script}, "outputs": {"paths": (), "watched": task.outputs}}
+        return _JobAction(job, grant, work, (), is_adopted=True)
+
+    def accepts(self, action: _JobAction, result: AttemptResult, record: Unfinished) -> bool:
+        """A recipe that leaves no file counts only for the command that began it."""
+        return bool(result.get("watched")) or self._folder.command_of(record.run) == self.command()
+
     def write(self, stream: int, data: bytes, source: Any, done: Callable[[], object] | None = None) -> None:
         """Pass a job's output to its own make, which may have been redirected."""
         job = self.running.get(source[0])
-        if job and done:
-            job.make.write(job, stream, data, done)
+        if job:
+            job.make.write(job, stream, data, done or (lambda: None))
         elif done:
             done()
 
@@ -248,6 +333,8 @@ class MakeFrontEnd:
     def make_gone(self, make: _Make) -> None:
         self._makes.remove(make)
         if make is self._outermost:
+            if self.may_linger and not make.outcome:  # it was killed, and the next master takes over its jobs
+                signal.raise_signal(signal.SIGKILL)
             for nested in self._makes:
                 nested.withdraw(kill=True)
             self._expects_more = False
@@ -260,7 +347,7 @@ class MakeFrontEnd:
         """End every job that a make still waits for. Returns the outcome that the outermost make has reported."""
         for make in self._makes:
             make.close()
-        return self._outermost.outcome if self._outermost else "failed"
+        return (self._outermost and self._outermost.outcome) or "failed"
 
 
 class _Make:
@@ -277,7 +364,13 @@ class _Make:
         """What the jobs get beside the environment that hosts inherit from us, or in place of a worker's own values."""
         self.withdrawn: set[SubmittedJob] = set()
         self.is_killing = False
-        self.outcome = "failed"
+        self.outcome = ""  # until it has reported one
+        self.environment: SetEnvironment = {"op": "environment", "variables": {}, "given": []}
+        if front.may_linger:
+            self.note_lingering()
+
+    def note_lingering(self) -> None:
+        self._send({"op": "linger"})
 
     def _received(self, line: bytes) -> None:
         message: ToDispatcher = protocol.decode(line)
@@ -290,6 +383,7 @@ class _Make:
         elif message["op"] == "written":
             self._unwritten.popleft()()
         elif message["op"] == "environment":
+            self.environment = message
             wanted, given = message["variables"], {*message["given"], *THREAD_COUNTS}
             unset = [name for name in os.environ if name not in wanted and name.isidentifier() and name != MARK]
             self._unset = f"unset -v {' '.join(unset)}\n" if unset else ""
@@ -335,7 +429,7 @@ class _Make:
         if self._open.pop(job.id_in_make, None):
             ending = "killed" if ending == "failed" and job.was_killed else ending
             self._send({"op": "ended", "id": job.id_in_make, "ending": ending})
-        job.script, job.by_hand, job.reads = "", "", []  # the job is kept until the end of the run
+        job.script, job.by_hand, job.commands, job.reads = "", "", "", []  # the job is kept until the end of the run
 
     def close(self) -> None:
         for job in list(self._open.values()):

@@ -443,6 +443,12 @@ class WorkflowFrontEnd:
             need: Need = USES if is_there else NO_NEED if task.status == DORMANT else WANTS
             yield from ((path, recipe, need) for path in task.makes)
 
+    def record_keys(self, spec: TaskSpec) -> Sequence[str]:
+        return spec.outputs
+
+    def may_want_more(self) -> bool:
+        return False
+
     def command(self) -> str:
         return digest(str((self._loaded.settings.file, sorted(target.name for target in self._plan.targets))))
 

@@ -53,6 +53,8 @@ FAILED = ".pwflow/unfinished-2"
 ALIVE = "alive"
 """A file in a make's folder, which it touches at least every `BEAT` seconds. It is removed when the make has ended."""
 BEAT = 1.0
+DISPATCHED = "^"
+"""Comes before the outer recipes' tags in a dispatched job, which must not be killed as one of their processes."""
 _FORMAT_1 = ".pwflow/unfinished-1"
 _LONGEST_NAME = 200
 _ANY = "*"  # in a set of marked names, stands for one that was too long to be kept whole
@@ -234,7 +236,8 @@ class UnfinishedTargets:
 
     def __init__(self) -> None:
         self.run = f"make{os.getpid()}x{os.urandom(3).hex()}"
-        self.outer_tags = os.environ.get(MARK, "").split()  # the tags of the recipes within which this make runs
+        self.outer_tags = os.environ.get(MARK, "").replace(DISPATCHED, "").split()
+        """The tags of the recipes within which this make runs."""
         self.here = os.getcwd().rstrip("/")
         self._owners: dict[str, MarkOwner] = {}
         self._folders: dict[str, tuple[str, frozenset[str]]] = {}

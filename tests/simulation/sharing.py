@@ -295,7 +295,7 @@ class SharedHistory(History):
             self._check_once("across the masters' deaths")
 
     def _check_once(self, how: str) -> None:
-        """A temp may be needed again, and a task that cannot do without its master is redone, as are its readers."""
+        """A temp may be needed again."""
         tasks = self._workflow.tasks
         if not any(self._workflow.cannot_run(task) for task in tasks):
             self.world.reached[f"each made once {how}"] += 1

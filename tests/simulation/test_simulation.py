@@ -14,6 +14,7 @@ from pwflow.master.takeover import Takeover
 from pwflow.remote.wire import protocol
 from pwflow.remote.worker.lingering import Lingering
 from pwflow.remote.worker.main import SlotGroups
+from pwflow.remote.worker.partners import Partners
 from pwflow.remote.worker.watchdog import Lease
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.graph import Graph
@@ -55,7 +56,8 @@ def test_every_seed_holds_and_every_path_is_reached():
 
 SHARED_PATHS = """
     waits for a rival, start preempted, each made once by rival runs,
-    detached master killed, taken over, orphan stopped, each made once across the masters' deaths
+    detached master killed, taken over, orphan stopped, verdict without a master, gang ends without a master,
+    each made once across the masters' deaths
 """
 
 
@@ -86,6 +88,7 @@ def test_a_copy_is_handed_back_with_its_first_attempt_if_a_rival_has_come_betwee
         (Rivals, "may_delete", True),
         (Takeover, "_may_run", False),
         (Lingering, "note_result", None),
+        (Partners, "follow", None),
     ],
 )
 @pytest.mark.timeout(600)

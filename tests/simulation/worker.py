@@ -75,6 +75,7 @@ class Process:
         self.worker._cancel(self.id, grace)
 
     def on_proceed(self, message: dict) -> None:
+        self.worker._world.reached["gang ends without a master"] += 1
         self.worker._on_proceed(message)
 
     def on_verdict(self, verdict: dict) -> None:

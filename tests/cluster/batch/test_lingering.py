@@ -40,3 +40,15 @@ def test_without_a_master_an_idle_job_ends_and_cancel_ends_the_busy_one(project,
     project.run("--cancel")
     slurm.await_no_jobs()
     project.await_no_processes()
+
+
+def test_a_multi_node_task_gives_up_its_jobs_when_it_ends_with_no_master(project, slurm):
+    slow_workflow(project, properties="nodes=2")
+    project.write("hosts.yml", "slurm: {cores: 1, nodes: 2, max_jobs: 1}")
+    project.run("--detach", "-j", "hosts.yml", "--heartbeat", 2)
+    await_writer(project)
+    kill_master(project)
+    project.write("go")
+    slurm.await_no_jobs()
+    assert project.run("-j", "hosts.yml").ran == ["out"]
+    assert (project.read("out"), len(writers(project))) == (WHOLE, 1)

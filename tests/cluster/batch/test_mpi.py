@@ -9,6 +9,7 @@ import pytest
 from tests.checkout import CHECKOUT
 from tests.cluster.batch.workflows import PARENTS
 from tests.project import UserProject
+from tests.scenarios.test_takeover import kill_master, take_over
 from tests.testbed.needs import need
 from tests.testbed.roles import command_of
 from tests.testbed.waiting import wait_for
@@ -168,3 +169,15 @@ def test_a_member_that_is_cut_off_pauses_its_ranks_and_the_group_starts_anew(pro
     assert run.events("attempt_ended")[0]["cause"] == "lost"
     assert sorted(project.read("out").split()) == list(NODES)
     assert not any(ranks(hosts, node) for node in NODES)
+
+
+def test_the_ranks_of_a_detached_run_outlive_its_master(project):
+    project.write("rank", "echo $PWFLOW_HOST >> trace; until [ -e go ]; do sleep 0.05; done; echo $PWFLOW_HOST\n")
+    project.workflow("file('out', [], '{mpirun} bash rank > {output}', nodes=2, cores=1)")
+    project.run("--detach", "-j", "hosts.yml")
+    wait_for(lambda: (project / "trace").exists() and len(project.read("trace").split()) == 2, "both ranks", 60)
+    kill_master(project)
+    take_over(project, "-j", "hosts.yml")
+    project.write("go")
+    project.run("--wait")
+    assert sorted(project.read("out").split()) == sorted(project.read("trace").split())

@@ -27,6 +27,7 @@ from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.loop import Loop
 from pwflow.remote.wire.protocol import Channel
+from pwflow.state.unfinished import DISPATCHED
 
 if TYPE_CHECKING:
     from typing import Literal, TypedDict
@@ -251,6 +252,7 @@ def _for_a_host(environment: dict[bytes, bytes]) -> dict[str, str]:
 
 def _script_of(job: MakeJob, tags: str, speaker: str, is_silent: bool) -> str:
     """The job as a bash script that echoes its commands and reports their failures as this make would."""
+    tags = re.sub(r"(?<!\S)(?=make\S+ )", DISPATCHED, tags)
     lines = [f'export {MARK}="${MARK} "{quote(tags)}']
     if any(command.recursive for command in job.commands):
         lines.append(_JOBSERVER)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from pwflow.master.attempts import Attempts, OpenAttempt
 from pwflow.master.context import MasterContext
@@ -17,9 +17,6 @@ from pwflow.remote.worker.partners import Token
 from pwflow.scheduler import messages as m
 from pwflow.state import LINGER, lingering
 from pwflow.state.records import Handover, HandoverPart, Unfinished, lasting_id
-
-if TYPE_CHECKING:
-    from pwflow.remote.wire.messages import GangPartners
 
 NAMED = "task:"  # starts the key of a named task's start record, since it has no output to go by
 
@@ -79,23 +76,18 @@ class Handovers:
 
     def _describe(self, attempt: OpenAttempt) -> None:
         start, front = attempt.start, self._context.front
-        first = attempt.message["attempt"].get("speculative")
-        if first:
+        if first := attempt.message["attempt"].get("speculative"):
             group = [each for each in self._open.values() if each.folders is attempt.folders]
         else:
             group = [self._open[each.id] for each in start.gang or [start] if each.id in self._open]
-        may_outlive = len(group) >= len(start.gang) and all(each.start.host in self._grants for each in group)
-        if may_outlive and (basis := front.basis_of(group[0].prepared)) is None:
+        record = self._record_of(attempt, group)
+        if record and (basis := front.basis_of(group[0].prepared)) is None:
             return  # it follows an attempt that has not ended
-        if first and (may_outlive or first in self._tokens):
-            may_outlive &= self._share_token(first, group)
-        if not may_outlive or (start.gang and attempt is not group[0]):
-            self._described[start.id] = None
+        self._described[start.id] = None
+        if first and (record or first in self._tokens):
+            self._share_token(first, group)
+        if not record:
             return
-        keys, host = front.record_keys(start.task), self._context.registry.specs[start.host]
-        key = keys[0] if keys else named_key(start.task, self._run)
-        ids, remote = [lasting_id(self._run, each.start.id) for each in group], "" if host.is_local else host.name
-        record = self._records.unfinished([key]) or Unfinished(self._run, remote, [key], {}, [], "started", (), ids)
         own, *others = [self._part_of(each.start) for each in group]
         uses = self._context.scheduler.request_of(start.task.id).uses
         handover = cast(Handover, {**own, "number": start.number, "uses": uses, "basis": basis})
@@ -105,28 +97,41 @@ class Handovers:
             handover["members"] = others
             for member in group:
                 partners = [(part["worker"], part["id"]) for part in (others if member is attempt else [own])]
-                order: GangPartners = {"op": "partners", "id": member.start.id, "partners": partners}
-                self._queue(member.start.host, order)
+                self._queue(member.start.host, {"op": "partners", "id": member.start.id, "partners": partners})
         self._records.put_unfinished(record._replace(handover=handover))
-        self._described[start.id] = None if keys else key
+        if not front.record_keys(start.task):
+            self._described[start.id] = record.outputs[0]
+
+    def _record_of(self, attempt: OpenAttempt, group: list[OpenAttempt]) -> Unfinished | None:
+        """The start record to complete, if the attempt can outlive this master together with the rest of its group."""
+        start = attempt.start
+        if len(group) < len(start.gang) or not all(each.start.host in self._grants for each in group):
+            return None
+        if start.gang and attempt is not group[0]:
+            return None
+        if keys := self._context.front.record_keys(start.task):
+            record = self._records.unfinished(keys)  # that of a beaten copy may be gone, or another attempt's by now
+            return record if record and lasting_id(self._run, start.id) in record.attempts else None
+        host, ids = self._context.registry.specs[start.host], [lasting_id(self._run, each.start.id) for each in group]
+        key = named_key(start.task, self._run)
+        return Unfinished(self._run, "" if host.is_local else host.name, [key], {}, [], "started", (), ids)
 
     def _part_of(self, start: m.Start) -> HandoverPart:
         worker, host = self._grants[start.host], self._context.registry.specs[start.host].name
         return HandoverPart(worker=worker, host=host, id=start.id, cores=start.cores, mem=start.mem, gpus=start.gpus)
 
-    def _share_token(self, first: int, group: list[OpenAttempt]) -> bool:
-        """Make the token of a task's speculative attempts, or add a new one's folder. Returns whether there is one."""
+    def _share_token(self, first: int, group: list[OpenAttempt]) -> None:
+        """Make the token of a task's speculative attempts, or add a new one's folder."""
         token, ids = self._tokens.get(first) or (Token(LINGER, self._run, first), set())
         holder = next((each.start.id for each in group if each.may_publish), 0)
         try:
             lingering.write_token(token.path(holder), group[0].folders or [], is_new=not ids)
         except OSError:  # unless it is new, it has been taken
             if not ids:
-                return False
+                return
         self._tokens[first] = token, ids | {each.start.id for each in group}
         for each in group:
             each.has_token = True
-        return True
 
     def with_tokens(self, events: list[m.Event]) -> Iterator[m.Event]:
         """The events, each after the news that it needs of attempts that have taken a token for themselves."""

@@ -183,6 +183,7 @@ class SharedHistory(History):
                 self._rivals()
                 self._edit()
                 self._heirs()
+                self._slow_master()
                 self._settle()
                 self._calm_runs()
                 self._await(lambda: not world.processes, "a task is left after `linger`", _LINGER + 2 * SILENCE)
@@ -293,6 +294,23 @@ class SharedHistory(History):
             self._check_success(last.run)
         if is_calm:
             self._check_once("across the masters' deaths")
+
+    def _slow_master(self) -> None:
+        """The attempts of a task begin to settle among themselves, and then their master is heard again."""
+        world, random = self.world, self._random
+        if not any(task.request.nodes > 1 or task.may_copy for task in self._workflow.tasks):
+            return
+        self._await(lambda: not world.processes, "a task is left after `linger`", _LINGER + 5 * SILENCE)
+        world.disk.clear()
+        command = self._start(self._workflow.targets, is_detached=True)
+
+        def stall() -> None:
+            for worker in command.run.network.workers.values() if command.run else ():
+                worker.stall(world.now + SILENCE * random.choice((0.6, 0.75, 0.8, 1.5)))
+
+        for _ in range(4):
+            world.at(world.now + self._moment(), stall)
+        self._settle()
 
     def _check_once(self, how: str) -> None:
         """A temp may be needed again."""

@@ -10,7 +10,7 @@ from pwflow.remote.worker.lingering import Lingering
 from pwflow.remote.worker.main import SlotGroups
 from pwflow.remote.worker.watchdog import Lease
 from tests.simulation.workflow import FILE, Machine, share_of
-from tests.simulation.world import GRACE, HALF_WRITTEN, HEARTBEAT, World
+from tests.simulation.world import GRACE, HALF_WRITTEN, HEARTBEAT, Violation, World
 
 CLOSED = None
 """Stands for the end of a connection among its lines."""
@@ -368,6 +368,8 @@ class Worker:
         result = {"op": "ended", "id": process.id, "seconds": max(worked, 0.0), **_RESULTS[process.outcome]}
         if succeeded:
             process.facts.has_succeeded = True
+            if task.has_replicas and not (process.rank or all(each.has_succeeded for each in process.facts.gang)):
+                raise Violation(f"rank 0 of {task.name} succeeds although another replica has not", task)
             task.saved = 0.0
             world.successes[task] += not process.rank
             if task.kind == FILE and not process.rank:

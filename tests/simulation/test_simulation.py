@@ -14,7 +14,6 @@ from pwflow.master.takeover import Takeover
 from pwflow.remote.wire import protocol
 from pwflow.remote.worker.lingering import Lingering
 from pwflow.remote.worker.main import SlotGroups
-from pwflow.remote.worker.partners import Partners
 from pwflow.remote.worker.watchdog import Lease
 from pwflow.scheduler import messages as m
 from pwflow.scheduler.graph import Graph
@@ -88,7 +87,6 @@ def test_a_copy_is_handed_back_with_its_first_attempt_if_a_rival_has_come_betwee
         (Rivals, "may_delete", True),
         (Takeover, "_may_run", False),
         (Lingering, "note_result", None),
-        (Partners, "follow", None),
     ],
 )
 @pytest.mark.timeout(600)

@@ -183,7 +183,7 @@ class SharedHistory(History):
                 self._rivals()
                 self._edit()
                 self._heirs()
-                self._slow_master()
+                self._partners()
                 self._settle()
                 self._calm_runs()
                 self._await(lambda: not world.processes, "a task is left after `linger`", _LINGER + 2 * SILENCE)
@@ -295,21 +295,30 @@ class SharedHistory(History):
         if is_calm:
             self._check_once("across the masters' deaths")
 
-    def _slow_master(self) -> None:
-        """The attempts of a task begin to settle among themselves, and then their master is heard again."""
-        world, random = self.world, self._random
+    def _partners(self) -> None:
+        """While a multi-node task or a copy runs, its master is killed, or falls silent and is heard again."""
+        world, random, targets = self.world, self._random, self._workflow.targets
         if not any(task.request.nodes > 1 or task.may_copy for task in self._workflow.tasks):
             return
         self._await(lambda: not world.processes, "a task is left after `linger`", _LINGER + 5 * SILENCE)
         world.disk.clear()
-        command = self._start(self._workflow.targets, is_detached=True)
+        command = self._start(targets, is_detached=True)
 
-        def stall() -> None:
-            for worker in command.run.network.workers.values() if command.run else ():
+        def has_partners() -> bool:
+            return any(process.rank or process.facts.start.copy_of for process in world.processes)
+
+        for _ in range(3):
+            self._await(lambda command=command: command.strand.is_over or has_partners())
+            self._await(lambda: False, patience=4 * world.latency * random.random())
+            if command.strand.is_over or not command.run:
+                break
+            is_killed = random.random() < 0.4
+            for worker in () if is_killed else command.run.network.workers.values():
                 worker.stall(world.now + SILENCE * random.choice((0.6, 0.75, 0.8, 1.5)))
-
-        for _ in range(4):
-            world.at(world.now + self._moment(), stall)
+            if is_killed:
+                self._kill(command, is_silent=random.random() < 0.4)
+            self._await(lambda: False, patience=SILENCE * random.choice((0, 1, 2)))
+            command = self._start(targets, is_detached=True) if is_killed else command
         self._settle()
 
     def _check_once(self, how: str) -> None:

@@ -317,6 +317,8 @@ class SharedHistory(History):
                 worker.stall(world.now + SILENCE * random.choice((0.6, 0.75, 0.8, 1.5)))
             if is_killed:
                 self._kill(command, is_silent=random.random() < 0.4)
+                if world.processes and random.random() < 0.4:
+                    random.choice(world.processes).task.version += 1
             self._await(lambda: False, patience=SILENCE * random.choice((0, 1, 2)))
             command = self._start(targets, is_detached=True) if is_killed else command
         self._settle()

@@ -262,7 +262,7 @@ class Worker:
         if process := self._processes.get(message["id"]):
             process.may_start, process.is_alone = True, message.get("over", False)
             if process.is_alone and process.rank and process.outcome != "cancelled":
-                process.is_released, process.outcome, process.due = True, "ok", 0.0
+                process.is_released, process.outcome, process.due = True, "ok", -inf
             self._world.within(0.01, self._look_at, process)
 
     def _start_what_fits(self) -> None:

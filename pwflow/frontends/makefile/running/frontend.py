@@ -57,12 +57,8 @@ if TYPE_CHECKING:
 
 _RECORD_PREFIX = "make:"  # keeps a Makefile's records in the journal apart from a Workflowfile's
 _FORGET_THE_STEP = 'for _name in ${{!SLURM_@}}; do [[ $_name =~ ^({})$ ]] || unset "$_name"; done\n'
-_OF_ONE_MAKE = (
-    "MAKEFLAGS",
-    "MFLAGS",
-    "MAKE_TERMOUT",
-    "MAKE_TERMERR",
-)  # they change how a recipe runs, not what it does
+# These change how a recipe runs, not what it does.
+_OF_ONE_MAKE = ("MAKEFLAGS", "MFLAGS", "MAKE_TERMOUT", "MAKE_TERMERR")
 _LOOK_EVERY = 0.2
 _SET_BY_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
@@ -73,9 +69,8 @@ class SubmittedJob:
     attempts = 0  # the attempts that have been started and not withdrawn
     was_killed = had_orphan = False
     software: SoftwareEnv | None = None
-    adopted: tuple[ResourceGrant, AttemptResult] | None = (
-        None  # the success of a dead master's attempt, until its check
-    )
+    adopted: tuple[ResourceGrant, AttemptResult] | None = None
+    """The success of a dead master's attempt, until it has been checked."""
 
     def __init__(self, make: _Make, task_id: int, message: SubmitMakeJob, deps: list[int], preamble: str) -> None:
         self.make = make

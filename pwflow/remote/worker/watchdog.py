@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 JOB_NOTICES = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # a batch system's warnings that a job is about to end
 _TIME_SIZE = 24  # the bytes in which the worker writes the end of its lease
 _LONGEST_PAUSE = 5.0
+_EXIT_PATIENCE = 5.0
 _CLEANUP_PATIENCE = 30.0
 _POD_PATIENCE = 40.0  # a pod lasts as long as its worker, and holds what others may be waiting for
 _ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -136,6 +137,8 @@ def _watch(worker: int, mark: str, leases: int, read_fd: int) -> int:
             _pause(worker, mark, paused)
             silence += wait
             if _is_closed(read_fd) or silence > (_POD_PATIENCE if POD in os.environ else ABANDON_SECONDS):
+                if not processes.HAS_PROC:  # only the worker can find its tasks, and it may be about to kill them
+                    select.select([leases], [], [], _EXIT_PATIENCE)
                 processes.send([worker], signal.SIGKILL)
                 break  # a task that was paused before its `exec` would keep the pipe open
     status = os.waitpid(worker, 0)[1]

@@ -137,11 +137,11 @@ def _validate_queue(scheduler: Scheduler) -> None:
     assert ready.unbound == sorted(unbound, key=lambda queue: queue.head), "the order of the queues"
     assert size == scheduler.graph.count[READY], "the queue"
     for name, limit in chooser.limits.items():
-        for attempt in scheduler.accounting.attempts.values():
-            if attempt.request.uses and attempt.task.state == RUNNING:
-                limit -= dict(attempt.request.uses).get(name, 0)
-        limit -= sum(dict(orphan.request.uses).get(name, 0) for orphan in scheduler.orphans.values())
-        assert 0 <= limit == chooser.free_units[name], f"the limit {name}"
+        running = (attempt for attempt in scheduler.accounting.attempts.values() if attempt.task.state == RUNNING)
+        own = sum(dict(attempt.request.uses).get(name, 0) for attempt in running if attempt.request.uses)
+        limit -= own + sum(dict(orphan.request.uses).get(name, 0) for orphan in scheduler.orphans.values())
+        # Orphans alone may seem to exceed a limit: one that its master gave up counts until it is known to be over.
+        assert limit == chooser.free_units[name] and (limit >= 0 or not own), f"the limit {name}"
     for host, queue in chooser.reserved.items():
         is_known = queue.reserved_host is host or host in (queue.shares or ())
         assert host.state == UP and queue.size > 0 and is_known, f"the reservation of {host}"

@@ -5,6 +5,7 @@ The result cache, URL inputs and outputs, archives and built environments all re
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import threading
@@ -24,6 +25,7 @@ from pwflow.version import __version__
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 _PATIENCE = 20.0  # how many seconds a server may be silent
 _PIECE, _SMALLEST_PIECE = 16 << 20, 64 << 10
+_MOST_TRIES = 100
 _PARTIAL = 206  # the status of an answer that honours a range
 _FICLONE = 0x40049409  # Linux's request for a reflink
 
@@ -142,12 +144,19 @@ class ObjectStore:
         """Yields the path of an empty file, which then gets its name. With `readers`, the folder is a shared one."""
         path = os.path.join(self._top, name)
         draft = os.path.join(os.path.dirname(path), f".pwflow-{os.urandom(6).hex()}")
-        if readers:
-            self._make_shared_folder(os.path.dirname(name))
-        else:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+        # Until a folder holds a file, another writer may replace it with its own, and `remove` may take it away.
+        for tries_left in reversed(range(_MOST_TRIES)):
+            try:
+                if readers:
+                    self._make_shared_folder(os.path.dirname(name))
+                else:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600 if readers else mode))
+                break
+            except OSError as error:
+                if not (tries_left and error.errno in (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ESTALE)):
+                    raise
         try:
-            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600 if readers else mode))
             yield draft
             if readers:  # only the result cache gives these, and it checks what it reads, so no sync is needed
                 _open_to(draft, *readers)

@@ -214,8 +214,14 @@ class Takeover:
             self._stop_all()
         else:
             self._stop_unplanned()
-        is_left = any(each.task or (each.is_stopping and self._may_run(each)) for each in self._orphans.values())
-        return is_left and self._context.clock() < self._gives_up_at
+        if self._context.clock() < self._gives_up_at:
+            return any(each.task or (each.is_stopping and self._may_run(each)) for each in self._orphans.values())
+        # Their hosts do not answer. Their start records stay, so the next run deals with them.
+        for orphan in self._orphans.values():
+            if orphan.attempt:
+                self._attempts.end_adopted(orphan.attempt, None, again=True)
+            orphan.attempt = orphan.prepared = None
+        return False
 
     def _follow(self, orphan: Orphan) -> None:
         record, workers, task = orphan.record, self._workers_of(orphan), orphan.task

@@ -75,6 +75,10 @@ def test_the_tasks_of_a_later_are_not_refused_for_the_sake_of_a_dead_run(seed):
     assert "later expanded" in simulate(seed, kind=SharedHistory)
 
 
+def test_an_interrupted_run_logs_the_end_of_an_orphan_whose_host_does_not_answer():
+    assert "taken over" in simulate(76184, kind=SharedHistory)
+
+
 def test_a_copy_is_handed_back_with_its_first_attempt_if_a_rival_has_come_between():
     assert "start preempted" in simulate(10832, kind=SharedHistory)
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sysconfig
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,7 +25,7 @@ class Run:
 
     def __init__(self, project, args, prefix=(), env=None, **popen):
         self._project = project
-        self._earlier_logs = set(project.logs())
+        self._earlier_logs = {log.name for log in project.logs()}
         self._out, self._err = (project.scratch / f"{len(project.runs)}.{name}" for name in ("out", "err"))
         with self._out.open("wb") as out, self._err.open("wb") as err:
             options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "start_new_session": True} | popen
@@ -52,12 +53,17 @@ class Run:
         return self
 
     def _find_log(self):
-        return getattr(self, "_log", None) or min(set(self._project.logs()) - self._earlier_logs, default=None)
+        new = (log for log in self._project.logs() if log.name not in self._earlier_logs)
+        return getattr(self, "_log", None) or next(new, None)
+
+    def _read_log(self):
+        with suppress(FileNotFoundError):  # a make has just moved it
+            return log.read_text() if (log := self._find_log()) else ""
+        return self._find_log().read_text()
 
     def events(self, kind=None, **fields):
         """From this run's event log, which lags a little while it runs."""
-        log = self._find_log()
-        events = [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log else []
+        events = [json.loads(line) for line in self._read_log().split("\n")[:-1]]
         return [e for e in events if kind in (None, e["event"]) and all(e.get(k) == v for k, v in fields.items())]
 
     @property
@@ -115,10 +121,13 @@ class Project:
         return sorted(name for name in names if name != "Workflowfile" and not name.startswith(_STATE))
 
     def logs(self):
-        of_makes = Path(user_folder(), "makefiles", digest(os.path.realpath(self.path)), "runs")
-        return sorted(
-            [*(self.path / ".pwflow/runs").glob("*.jsonl"), *of_makes.glob("*.jsonl")], key=lambda log: log.name
-        )
+        """A make on hosts moves its log to the user's folder when it ends."""
+        of_makes = Path(self._user_folder(), "makefiles", digest(os.path.realpath(self.path)), "runs")
+        logs = {log.name: log for folder in (self.path / ".pwflow/runs", of_makes) for log in folder.glob("*.jsonl")}
+        return [logs[name] for name in sorted(logs)]
+
+    def _user_folder(self):
+        return user_folder()
 
     def start(self, *args, **options):
         self.runs.append(Run(self, args, **options))
@@ -163,8 +172,11 @@ class UserProject(Project):
     """A project of the user without privileges, on the namespace hosts. `prefix` runs a command as that user."""
 
     def __init__(self, hosts, name, prefix):
-        self._folder, self._prefix = hosts.user_folder(), prefix
+        self._home, self._folder, self._prefix = hosts.home, hosts.user_folder(), prefix
         super().__init__(self._folder / name, self._folder / "scratch")
+
+    def _user_folder(self):
+        return self._home / ".local/state/pwflow"
 
     def start(self, *args, prefix=None, **options):
         account.hand_over(self._folder)

@@ -26,6 +26,7 @@ from pwflow.frontends.makefile.output import MakeError, Printer
 from pwflow.frontends.makefile.session import Hooks, MakeBuild, make
 from pwflow.frontends.makefile.text import from_system, to_system
 from pwflow.remote.machine import is_nested, own_job, usable_cores
+from pwflow.state import LINGER
 
 if TYPE_CHECKING:
     from pwflow.cluster.spec import Cluster
@@ -166,6 +167,9 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
             return status
     cluster, is_limited = _cluster(settings, options, has_own_jobs) if request.mode == "run" else (None, False)
     dispatch = _dispatch(cluster, is_limited, settings, options, after_jobs.leaving) if cluster else None
+    is_own_run = request.mode == "run" and not (level or is_nested() or options.is_pretending)
+    if is_own_run and not dispatch and _needs_workers(settings, request.detach):
+        dispatch = _dispatch_here(settings, options, True, after_jobs.leaving)
     context = MakeContext(program, printer, options, settings, dispatch)
     if request.mode != "run":
         from pwflow.cli.make_listings import show_listing
@@ -287,10 +291,22 @@ def _dispatch_here(settings: Settings, options: MakeOptions, is_outermost: bool,
     """The dispatcher to fork for a run on this machine. Make's own slots say how many jobs run at once."""
     from pwflow.dispatching import serve
 
-    settings = settings._replace(jobs=max(options.jobs or 1, usable_cores()))
-    if not is_outermost:
-        settings = settings._replace(software=None, container_rules=())
-    return Dispatch(partial(serve, cluster_for(settings), settings, options, leaving), True)
+    def serve_here(listener: int) -> int:
+        own = settings._replace(jobs=max(options.jobs or 1, usable_cores()))  # by now, the makefiles may have set -j
+        if not is_outermost:
+            own = own._replace(software=None, container_rules=())
+        return serve(cluster_for(own), own, options, leaving, listener)
+
+    return Dispatch(serve_here, True)
+
+
+def _needs_workers(settings: Settings, detaches: bool) -> bool:
+    """Only the recipes of a worker can outlive their make, and only a dispatcher can take them over."""
+    if detaches or not os.path.exists(LINGER):
+        return detaches and bool(settings.linger)
+    from pwflow.state.runs import has_orphaned_recipes
+
+    return has_orphaned_recipes()
 
 
 def _cluster(settings: Settings, options: MakeOptions, has_own_jobs: bool) -> tuple[Cluster | None, bool]:

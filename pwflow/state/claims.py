@@ -452,7 +452,7 @@ class TargetClaims:
             if fields.get("delegated") and os.path.exists(failed):
                 mark.remove()  # the nested make's mark says more
             elif is_settled and not was_killed:
-                make_state_folder(root, FAILED)
+                _make_state_folder(root, FAILED)
                 os.rename(mark.path, failed)
         except OSError as error:
             if not os.path.exists(mark.path):
@@ -521,10 +521,20 @@ def _remove_empty_folders(root: str) -> None:
     for folder in (RUNNING, FAILED, ".pwflow/unfinished-1"):
         with suppress(OSError):
             os.rmdir(f"{root}/{folder}")
-            if folder != RUNNING and set(os.listdir(f"{root}/.pwflow")) <= {_IGNORE}:
-                with suppress(FileNotFoundError):
-                    os.unlink(f"{root}/.pwflow/{_IGNORE}")
-                os.rmdir(f"{root}/.pwflow")
+            if folder != RUNNING:
+                remove_if_unused(f"{root}/.pwflow")
+
+
+def remove_if_unused(state_folder: str) -> None:
+    """Remove `.pwflow/` if it holds nothing but what hides it from git."""
+    with suppress(OSError):
+        if set(os.listdir(state_folder)) <= {_IGNORE}:
+            with suppress(FileNotFoundError):
+                os.unlink(f"{state_folder}/{_IGNORE}")
+            try:
+                os.rmdir(state_folder)
+            except OSError:  # another run has just come
+                hide_from_git(state_folder)
 
 
 @contextmanager
@@ -564,7 +574,7 @@ def hide_from_git(folder: str) -> None:
         file.write("*\n")
 
 
-def make_state_folder(root: str, folder: str) -> None:
+def _make_state_folder(root: str, folder: str) -> None:
     with _keeping_mtime(root):
         make_folders(f"{root}/{folder}")
     hide_from_git(f"{root}/.pwflow")
@@ -586,7 +596,7 @@ def _clear(file: str, before: list[int] | None, left: list[int] | None, root: st
         return None
     import shutil
 
-    make_state_folder(root, _SET_ASIDE)
+    _make_state_folder(root, _SET_ASIDE)
     names = numbered(f"{root}/{_SET_ASIDE}/{escaped(file.removeprefix(root + '/'))}._fail_")
     return shutil.move(file, next(name for name in names if not os.path.lexists(name)))
 

@@ -35,6 +35,7 @@ _JOURNAL = os.path.join(FOLDER, "journal")
 _BACKUP = ".pwflow-unfinished"
 """The backup lies outside FOLDER, which people delete after a crash. It exists while an output may be half written."""
 _NEEDS = os.path.join(FOLDER, "needs")
+_MOST_TRIES = 10
 _LAST_TURN_PATIENCE = 5.0  # for a run that is being stopped; what it cannot record is done again
 
 
@@ -66,6 +67,7 @@ class StateFolder:
     _needs: Needs | None = None
     _is_mark_due = False
     keeps_lock = False  # True if the run still counts as going after the exit, until the caller releases the lock
+    leaves_no_trace = False  # True if an empty journal and empty folders are to go at the exit
     is_detached = False  # True once the run has no terminal
 
     def __init__(
@@ -88,11 +90,14 @@ class StateFolder:
 
     def announce(self) -> None:
         """Show that the run is going, ahead of entering."""
-        try:
-            make_folders(FOLDER)
-            self.lock.announce()
-        except OSError as error:
-            raise cannot_write(error) from None
+        for tries_left in reversed(range(_MOST_TRIES)):
+            try:
+                make_folders(FOLDER)
+                return self.lock.announce()
+            except OSError as error:
+                # A make that is ending removes the folder while that is empty.
+                if not (tries_left and error.errno in (errno.ENOENT, errno.EEXIST, errno.ESTALE)):
+                    raise cannot_write(error) from None
 
     def __enter__(self) -> StateFolder:
         self.announce()
@@ -238,6 +243,8 @@ class StateFolder:
                 self._backup.stop()
                 self.journal.abandon()
             self.journal.close(may_rewrite=not self.lock.rivals)
+            if self.leaves_no_trace and self.lock.is_held and self.lock.has_turn and not self.lock.rivals:
+                self._remove_what_is_empty()
         except OSError as error:
             if kind is None:
                 raise cannot_write(error) from None
@@ -247,6 +254,14 @@ class StateFolder:
             self.lock.give_turn()
             if not self.keeps_lock:
                 self.lock.release()
+
+    def _remove_what_is_empty(self) -> None:
+        if self.journal.is_empty:
+            with suppress(FileNotFoundError):
+                os.unlink(_JOURNAL)
+        for name in ("runs", "jobs"):
+            with suppress(OSError):
+                os.rmdir(os.path.join(FOLDER, name))
 
     def _tidy_after_lingering(self) -> bool:
         """Remove the files of workers that have nothing left to tell. Returns whether any remain."""

@@ -148,6 +148,11 @@ class Journal:
             cause = f"it has format {int(found[1])}, and this pwflow reads format {VERSION}; use a newer pwflow"
             raise PwflowError(cause, (self.path, 1))
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it says no more than a missing journal would."""
+        return all(table.keys() <= ({_SYNCED} if kind == MARKS else set()) for kind, table in self.tables.items())
+
     def may_have_lost(self, path: str) -> bool:
         """Whether a file with no record is old enough to have had one in a part of the journal that was damaged."""
         if _DAMAGED not in self.tables[MARKS] or not os.path.lexists(path):

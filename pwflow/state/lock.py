@@ -268,7 +268,10 @@ def ask_to_cancel(folder: str, run: str) -> str:
 
 def locked_runs(folder: str) -> list[str]:
     """The runs that have a lock file, dead or alive, newest first."""
-    names = os.listdir(folder) if os.path.isdir(folder) else []
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
     return sorted((name.removeprefix(_LOCK) for name in names if name.startswith(_LOCK)), reverse=True)
 
 

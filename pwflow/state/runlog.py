@@ -52,16 +52,32 @@ class RunLog:
     """The one writer of a run's log. `emit` only queues an event, and `flush` masks and writes all that are queued."""
 
     def __init__(self, folder: str, run: str, keep: int) -> None:
-        going, folder = locked_runs(folder), os.path.join(folder, "runs")
-        make_folders(folder)
-        _prune(folder, keep - 1, going)
-        self._file = open(os.path.join(folder, run + ".jsonl"), "wb", buffering=0)
+        self._run, self._keep = run, keep
+        self._file = open(self._make_room_in(folder), "wb", buffering=0)
         header: HeaderEvent = {"event": "log", "format": VERSION, "run": run}
         self._queued: list[Any] = [header]
         self._lock = allocate_lock()  # a master that is held up by the user's code flushes from another thread
         self.secrets: Callable[[], Iterable[tuple[str, str]]] = tuple
         """Gives names and values to mask in every event. Set it before the first flush."""
         self.listener: Emit | None = None  # is shown each event at once, with its time and unmasked
+
+    def _make_room_in(self, folder: str) -> str:
+        """Returns the log's path there."""
+        make_folders(runs := os.path.join(folder, "runs"))
+        _prune(runs, self._keep - 1, locked_runs(folder))
+        return os.path.join(runs, self._run + ".jsonl")
+
+    def move_to(self, folder: str) -> None:
+        """Call after `close`. At every moment, the whole log is in one of the two places. Raises OSError."""
+        import shutil
+
+        path = self._make_room_in(folder)
+        try:
+            os.rename(shutil.copy2(self._file.name, path + ".new"), path)
+        except OSError:
+            os.unlink(path + ".new")
+            raise
+        os.unlink(self._file.name)
 
     def start(self, targets: Sequence[str], arguments: Sequence[str], secrets: dict[str, str], pid: int = 0) -> None:
         """Log that the run has begun, in this process unless `pid` names another."""

@@ -10,13 +10,13 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 from pwflow.errors import PwflowError
 from pwflow.remote.wire.protocol import to_json
 from pwflow.state import FOLDER, LINGER
 from pwflow.state.lock import is_alive, locked_runs
-from pwflow.state.runlog import VERSION
+from pwflow.state.runlog import PRINTED, VERSION
 from pwflow.state.user_folder import project_logs
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def list_runs() -> list[str]:
             pass
         except OSError as error:
             raise PwflowError(f"cannot read {folder}: {error.strerror}") from None
-    runs = (name.removesuffix(_ENDING) for name in names if name.endswith(_ENDING) and not name.startswith("."))
+    runs = {name.removesuffix(_ENDING) for name in names if name.endswith(_ENDING) and not name.startswith(".")}
     return sorted(runs, key=lambda run: (bool(re.fullmatch(r"\d{8}-\d{6}-\w+", run)), run), reverse=True)
 
 
@@ -62,6 +62,13 @@ def path_of(run: str) -> str:
     path = os.path.join(_RUNS, run + _ENDING)
     of_a_make = f"{project_logs()}/runs/{run}{_ENDING}"
     return of_a_make if os.path.exists(of_a_make) else path
+
+
+def _open_log(run: str) -> BinaryIO:
+    """A make on a cluster may move its log at any moment, but only once."""
+    with suppress(FileNotFoundError):
+        return open(path_of(run), "rb")
+    return open(path_of(run), "rb")
 
 
 def folder_of(run: str) -> str:
@@ -90,6 +97,14 @@ def going_runs() -> list[str]:
     """The runs whose masters are alive, newest first."""
     locked = sorted(locked_runs(FOLDER) + locked_runs(project_logs()), reverse=True)
     return [run for run in locked if is_going(run) and os.path.exists(path_of(run))]
+
+
+def has_orphaned_recipes() -> bool:
+    """Whether a detached make has died, and its recipes may still be running or have results to give."""
+    from pwflow.state.lingering import granted, run_of
+
+    runs = set(map(run_of, granted()))
+    return any(os.path.exists(os.path.join(_RUNS, run + PRINTED)) and not is_going(run) for run in runs)
 
 
 def last_to_end(runs: list[str]) -> str:
@@ -135,14 +150,14 @@ def _line_start(kind: str) -> bytes:
 
 def _first_event(run: str, kind: str) -> Any:
     start = _line_start(kind)
-    with suppress(OSError, ValueError, RecursionError), open(path_of(run), "rb") as file:
+    with suppress(OSError, ValueError, RecursionError), _open_log(run) as file:
         return json.loads(next((line for line in file if line.startswith(start)), b"null"))
     return None
 
 
 def _last_event(run: str, kind: str) -> Any:
     """One of the events that close a log, found without reading the rest."""
-    with suppress(OSError, ValueError, RecursionError), open(path_of(run), "rb") as file:
+    with suppress(OSError, ValueError, RecursionError), _open_log(run) as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _END_SIZE))
         _, found, rest = file.read().rpartition(b"\n" + _line_start(kind))
         return json.loads(found + rest.partition(b"\n")[0]) if found else None
@@ -152,7 +167,7 @@ def _last_event(run: str, kind: str) -> Any:
 def mentions(run: str, names: Iterable[str]) -> bool:
     """Whether a string in the run's log starts with one of the names. This is far quicker than parsing the log."""
     starts = [to_json(name)[:-1].encode() for name in names]
-    with suppress(OSError), open(path_of(run), "rb") as file:
+    with suppress(OSError), _open_log(run) as file:
         while block := file.read(_END_SIZE) + file.readline():
             if any(start in block for start in starts):
                 return True
@@ -164,14 +179,14 @@ class LogReader:
 
     def __init__(self, run: str, without: tuple[str, ...] = ()) -> None:
         """Events of the kinds in `without` are not even parsed."""
-        self.path = path_of(run)
+        self._run, self.path = run, path_of(run)
         self._unwanted = tuple(map(_line_start, without))
         self._offset = self._lines = 0
         self.damaged: list[int] = []  # the numbers of the lines that were passed over
 
     def read(self, take: Emit) -> None:
         try:
-            with open(self.path, "rb") as file:
+            with _open_log(self._run) as file:
                 file.seek(self._offset)
                 while lines := file.readlines(_BATCH_SIZE):
                     is_cut = not lines[-1].endswith(b"\n")

@@ -15,11 +15,13 @@ import os
 import re
 from contextlib import suppress
 from functools import lru_cache
+from math import inf
 from stat import S_ISDIR, S_ISREG, S_ISVTX
 from time import monotonic, time, time_ns
 from typing import TYPE_CHECKING
 from zlib import crc32
 
+from pwflow.remote.files.aside import sync_paths
 from pwflow.remote.files.caching import CACHES_STAT, refresh_folders
 from pwflow.remote.files.stamps import digest
 from pwflow.remote.processes import MARK, find, stat_fields
@@ -68,7 +70,7 @@ _is_plain_below = re.compile(r"(?a)\w[\w.+-]*(/\w[\w.+-]*)*").fullmatch
 _TAG = r"make(\d{1,9})x[0-9a-f]{6}\.\d+\."
 _OWNER = r"make(\d{1,9})x[0-9a-f]{6}@([^@]*)@([^@]*)@(\d*)@(\d+\.\d+)"
 
-_WITNESSES, _OWN_WITNESSES = ".pwflow/runs", "witnesses"
+_WITNESSES = "witnesses"
 _OPEN, _ENDED = "witness-1.open.", "witness-1.ended."
 _AT_RISK_NS = 60 * 10**9
 _TOUCH_SECONDS = 1
@@ -245,7 +247,7 @@ class UnfinishedTargets:
         self._cached_until = self._new_after = self._coarse_new_after = 0
         self._caches_lookups = CACHES_STAT[os.stat(".").st_dev]
         self._tags = 0
-        self._lost = _lost_periods(self.roots_of(self.here + "/"))
+        self._lost = _lost_periods()
 
     def new_tag(self) -> str:
         self._tags += 1
@@ -424,49 +426,54 @@ def _machine() -> str:
 
 
 class Witness:
-    """Lets a later make tell whether a power cut may have emptied this run's targets, without any sync.
+    """Lets a later make tell whether a power cut may have emptied this run's targets, which saves a sync.
 
     The kernel stores names and times within seconds, but contents up to half a minute later, the oldest first. So a run
     keeps an empty witness file, and ends by writing a new one. If that comes back empty, or the machine was restarted
-    while the first was there, the contents of the last minute's targets may be lost as well. A witness has to be on
-    the targets' disk, so it is in the user's own folder only if that is.
+    while the first was there, the contents of the last minute's targets may be lost as well. Witnesses are in the
+    user's own folder. A final one says nothing of another disk, so a run in a folder there ends with a sync instead.
     """
 
     def __init__(self, run: str) -> None:
         self._run = run
-        self._touched_at: float | None = None
-        self._is_kept = os.geteuid() != 0 or os.stat(".").st_uid == 0  # `sudo make install` leaves nothing of root's
-        self.folder = _WITNESSES
+        self._folder = f"{user_folder()}/{_WITNESSES}"
+        self._open = f"{self._folder}/{_OPEN}{run}@{_machine()}"
+        self._touched_at = -inf
+        self._is_on_same_disk = False
         with suppress(OSError):
-            if os.stat(own := make_user_folder()).st_dev == os.stat(".").st_dev:
-                os.makedirs(f"{own}/{_OWN_WITNESSES}", exist_ok=True)
-                self.folder, self._is_kept = f"{own}/{_OWN_WITNESSES}", True
-
-    @property
-    def lacks_folder(self) -> bool:
-        return self._is_kept and self._touched_at is None and not os.path.isdir(self.folder)
+            make_user_folder()
+            os.makedirs(self._folder, exist_ok=True)
+            self._is_on_same_disk = os.stat(self._folder).st_dev == os.stat(".").st_dev
 
     def touch(self) -> None:
-        if self._is_kept and (self._touched_at is None or monotonic() > self._touched_at + _TOUCH_SECONDS):
-            with suppress(OSError), open(f"{self.folder}/{_OPEN}{self._run}@{_machine()}", "wb"):
-                self._touched_at = monotonic()
+        if monotonic() > self._touched_at + _TOUCH_SECONDS:
+            with suppress(OSError), open(self._open, "wb") as file:
+                if self._touched_at == -inf and not self._is_on_same_disk:  # the targets' disk may store names sooner
+                    os.fsync(file.fileno())
+            self._touched_at = monotonic()
 
     def close(self) -> None:
         """Write the final witness, which replaces the earlier ones that show no power cut."""
-        self.touch()
-        if self._touched_at is None:
-            return
-        new = f"{self.folder}/witness-1.new.{self._run}"
+        new, earlier = f"{self._folder}/witness-1.new.{self._run}", [self._open]
         with suppress(OSError):
-            earlier = [name for name in _witnesses(self.folder) if not _lost_period(self.folder, name)]
             try:
-                with open(new, "wb") as file:
-                    file.write(b"ended\n")
-                os.rename(new, f"{self.folder}/{_ENDED}{self._run}")
+                if self._is_on_same_disk:
+                    earlier += _replaceable(self._folder)
+                    with open(new, "wb") as file:
+                        file.write(b"ended\n")
+                    os.rename(new, f"{self._folder}/{_ENDED}{self._run}")
+                else:
+                    sync_paths(["."])
             finally:
-                for path in (new, *(f"{self.folder}/{name}" for name in earlier)):
+                for path in (new, *earlier):
                     with suppress(OSError):
                         os.unlink(path)
+
+
+def _replaceable(folder: str) -> list[str]:
+    """Machines may share the folder, and each can judge only its own open witnesses."""
+    names = [name for name in _witnesses(folder) if name.startswith(_ENDED) or name.endswith(_machine())]
+    return [f"{folder}/{name}" for name in names if not _lost_period(folder, name)]
 
 
 def _witnesses(folder: str) -> list[str]:
@@ -482,20 +489,13 @@ def _lost_period(folder: str, name: str) -> Period | None:
     if name.startswith(_ENDED):
         return None if status.st_size else (end - _AT_RISK_NS, end)
     was_restarted = name.endswith("@" + os.uname().nodename) and not name.endswith(_machine())
-    return (end - _AT_RISK_NS, end + 2 * _TOUCH_SECONDS * 10**9) if was_restarted else None
-
-
-def _lost_periods(roots: list[str]) -> list[Period]:
-    """The mtimes, from and to, of the files that runs in these folders may have lost."""
-    return _lost_by_own_runs() + [period for root in roots for period in _lost_in(f"{root}/{_WITNESSES}")]
+    return (end - _AT_RISK_NS, end + _AT_RISK_NS // 2) if was_restarted else None  # its last touches may be lost too
 
 
 @lru_cache(1)  # a forked make goes by what its parent has found
-def _lost_by_own_runs() -> list[Period]:
-    return _lost_in(f"{user_folder()}/{_OWN_WITNESSES}")
-
-
-def _lost_in(folder: str) -> list[Period]:
+def _lost_periods() -> list[Period]:
+    """The mtimes, from and to, of the files that this user's runs may have lost."""
+    folder = f"{user_folder()}/{_WITNESSES}"
     return [period for name in _witnesses(folder) if (period := _lost_period(folder, name))]
 
 

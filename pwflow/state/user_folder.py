@@ -22,6 +22,11 @@ def user_folder() -> str:
     return os.devnull if os.path.lexists(public) and (os.path.islink(public) or not _is_ours(public)) else public
 
 
+def is_only_on_this_machine() -> bool:
+    """Whether the user's folder is one that other login nodes surely do not see."""
+    return user_folder().startswith(("/var/tmp/pwflow-", os.devnull))
+
+
 def _is_ours(path: str) -> bool:
     try:
         return path.startswith("/") and os.stat(path).st_uid == os.geteuid()

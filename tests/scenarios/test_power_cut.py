@@ -55,3 +55,12 @@ def test_outputs_are_on_disk_when_a_run_has_ended(project, disk, count):
     for size in [2_000_000, *range(1000, 1000 + count)]:
         assert set((inside / str(size)).read_bytes()) == set(b"x"), size
     assert project.run(prefix=prefix).ran == []
+
+
+def test_a_make_syncs_a_disk_that_can_hold_no_witness_and_leaves_nothing_there(project, disk):
+    prefix, cut, inside = disk
+    (inside / "Makefile").write_text("out: ; echo text > $@\n")
+    project.run("-C", "disk", "-f", "Makefile", prefix=prefix)
+    cut()
+    assert (inside / "out").read_text() == "text\n"
+    assert {*os.listdir(inside)} - {"unrelated", "lost+found"} == {"Makefile", "out"}

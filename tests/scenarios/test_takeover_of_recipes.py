@@ -1,4 +1,4 @@
-"""The recipes of a detached make with hosts outlive it, and the same command takes them over."""
+"""The recipes of a detached make outlive it, and the same command takes them over."""
 
 import pytest
 
@@ -90,12 +90,27 @@ def test_a_recipe_that_does_not_succeed_is_redone(project, how):
     assert (project.read("copy"), len(writers(project)), stale_folders(project)) == (WHOLE, 2, [])
 
 
-def test_a_make_without_hosts_waits_for_the_recipe_and_cannot_accept_its_file(project):
+def test_so_does_one_of_a_make_without_hosts(project):
+    outlive_three_masters(project)
+    assert stale_folders(project) == [] and not (project / ".pwflow/linger").exists()
+
+
+def test_a_plain_make_takes_the_recipe_over_and_cannot_accept_its_file_before_that(project):
     leave_running(project)
     project.run("-t", "out")
     project.run("-q", "out", status=1)
     other = project.start()
-    wait_for(lambda: "waiting for 'out'" in other.err, "the other make to wait")
+    wait_for(lambda: any("taken_from" in event for event in other.events("attempt_started")), "the takeover", 90)
     project.write("go")
     other.wait()
-    assert (project.read("copy"), len(writers(project))) == (WHOLE, 2)
+    assert (project.read("copy"), len(writers(project))) == (WHOLE, 1)
+
+
+def test_a_make_in_another_folder_waits_for_the_recipe(project):
+    leave_running(project)
+    project.write("sub/Makefile", "../out: ; echo other > $@\n")
+    other = project.start("-BC", "sub")
+    wait_for(lambda: "waiting for '../out'" in other.err, "the other make to wait")
+    project.write("go")
+    other.wait()
+    assert project.read("out") == "other\n"

@@ -9,6 +9,7 @@ from pwflow.cluster.backends.slurm import expand_counts, job_statuses, read_gran
 from pwflow.cluster.choice import cluster_for
 from pwflow.config.settings import Settings
 from pwflow.errors import PwflowError
+from tests.project import PWFLOW
 
 PBS = {"PBS_JOBID": "7.server", "PBS_NODEFILE": "nodes"}
 LSF = {"LSB_JOBID": "7"}
@@ -82,6 +83,16 @@ def test_a_pbs_job_uses_its_own_node_directly_and_logs_in_to_the_others(project,
     """)
     project.run("-j", "hosts.yml", env=PBS)
     assert (project.read("own"), project.read("node1.out")) == (f"{here}\n", "node1\n")
+
+
+def test_a_pwflow_in_a_task_that_ssh_has_started_does_not_take_the_grid_engine_job(project, ssh_hosts):
+    project.write("nodes", f"{os.uname().nodename} 2 all.q UNDEFINED\nnode1 2 all.q UNDEFINED\n")
+    project.write("hosts.yml", f"ssh: {{options: [-F, {ssh_hosts.config}]}}")
+    inner = f"(echo job=$JOB_ID$NSLOTS$PE_HOSTFILE; {PWFLOW} --show-config) > {{output}}"
+    project.workflow(f'file("out", [], "{inner}", allow="node1")')
+    project.run("-j", "hosts.yml", "--launcher", "ssh", env=SGE | {"PE_HOSTFILE": "nodes", "NSLOTS": "4"})
+    said = project.read("out")
+    assert said.startswith("job=\n") and "1 core: those of the calling task" in said and "Grid Engine" not in said
 
 
 def test_pbs_pro_is_asked_for_chunks_that_its_node_file_hides(allocation, tmp_path):

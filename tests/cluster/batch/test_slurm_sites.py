@@ -1,10 +1,12 @@
 """A real Slurm that is set up as larger sites are, and whose commands are sometimes slow or down."""
 
 import re
+from itertools import pairwise
 
 import pytest
 
 from tests.cluster.batch.workflows import begun, held
+from tests.testbed import account
 from tests.testbed.slurm import slurm_cluster
 from tests.testbed.waiting import wait_for
 
@@ -137,3 +139,15 @@ def test_the_listener_starts_under_a_large_stack_limit(project):
     project.write("hosts.yml", "batch: {submit: 'sbatch {script}', cancel: 'scancel {id}'}")
     project.workflow('task("default", [], "true")')
     assert project.run(*POOL, within=("prlimit", f"--stack={1 << 30}")).ran == ["default"]
+
+
+def test_squeue_is_asked_for_the_users_jobs_alone_and_at_most_every_two_seconds(project):
+    project.write("hosts.yml", "slurm: {partition: later, cores: 1, max_jobs: 4}")
+    project.workflow(held(4))
+    env = with_stand_in(project, "squeue", 'echo "$(date +%s.%N) $*" >> asked; exec /usr/bin/squeue "$@"')
+    project.start("-j", "hosts.yml", env=env)
+    wait_for(lambda: (project / "asked").exists() and project.read("asked").count("\n") >= 3)
+    calls = [line.split() for line in project.read("asked").splitlines()[:3]]
+    assert all(float(later[0]) - float(earlier[0]) >= 2 for earlier, later in pairwise(calls))
+    assert all(f"--user={account.UID}" in call or "," not in call[-1] for call in calls)
+    assert "," in next(word for word in calls[-1] if word.startswith("--jobs="))

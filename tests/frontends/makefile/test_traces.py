@@ -11,6 +11,7 @@ import pytest
 
 from pwflow.state.user_folder import make_project_logs
 from tests.testbed.needs import need
+from tests.testbed.waiting import wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -19,14 +20,39 @@ def own_state(project, monkeypatch):
     project.env["XDG_STATE_HOME"] = str(project.scratch)
 
 
-def test_a_recursive_build_leaves_only_its_products_and_can_be_looked_at(project):
-    project.write("Makefile", "out: ; $(MAKE) -C sub; touch $@\n")
+@pytest.mark.parametrize("flags", [(), ("-j", "../hosts.yml")])
+def test_a_recursive_build_leaves_only_its_products_and_can_be_looked_at(project, flags):
+    project.write("../hosts.yml", "hosts: [localhost 2]\n")
+    project.write("Makefile", "out: sub/inner ; touch $@\nsub/inner: ; $(MAKE) -C sub\n")
     project.write("sub/Makefile", "inner: ; touch $@\n")
-    project.run()
+    project.run(*flags)
     left = sorted(str(path.relative_to(project.path)) for path in project.path.rglob("*"))
     assert left == ["Makefile", "out", "sub", "sub/Makefile", "sub/inner"]
-    assert json.loads(project.run("--status", "--json").out)["tasks"]["done"] == 1
+    assert json.loads(project.run("--status", "--json").out)["tasks"]["done"] == 2
     assert "touch out" in project.run("--log", "out").out
+
+
+def test_a_run_on_hosts_is_watched_to_its_end_although_its_log_moves(project):
+    project.write("../hosts.yml", "hosts: [localhost 2]\n")
+    project.write("Makefile", "out: ; touch ../began; until test -e ../go; do sleep .02; done; touch $@\n")
+    run = project.start("-j", "../hosts.yml")
+    project.await_file("../began")
+    waiter, watcher = project.start("--wait"), project.start("--watch")
+    wait_for(lambda: watcher.out, "the watcher's first line")
+    project.write("../go")
+    for each in (run, waiter, watcher):
+        each.wait()
+    assert sorted(os.listdir(project.path)) == ["Makefile", "out"]
+
+
+def test_a_make_on_hosts_leaves_the_records_of_a_workflowfile(project):
+    project.write("../hosts.yml", "hosts: [localhost 2]\n")
+    project.workflow('file("a", [], "echo 1 > a")')
+    project.write("Makefile", "out: ; touch $@\n")
+    project.run("-f", "Workflowfile")
+    project.run("-f", "Makefile", "-j", "../hosts.yml")
+    project.edit("echo 1", "echo 2")
+    assert project.run("-f", "Workflowfile").ran == ["a"]
 
 
 def test_a_nested_make_leaves_nothing_in_its_folder_even_when_it_fails(project):

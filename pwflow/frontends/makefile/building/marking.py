@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING
 from zlib import crc32
@@ -167,11 +166,6 @@ class TargetMarks:
 
     def start(self, job: MakeJob, is_here: bool) -> str:
         """Note that the job starts, on this machine or on a host. Returns the tag for its PWFLOW_MARK."""
-        if (witness := self._context.witness) and (job.files or job.runs_make) and witness.lacks_folder:
-            from pwflow.state.claims import make_state_folder
-
-            with suppress(OSError):
-                make_state_folder(".", witness.folder)
         if self._context.has_claims:
             self._context.claims.vacate()
         if job.claim is None:

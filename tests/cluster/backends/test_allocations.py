@@ -88,11 +88,11 @@ def test_a_pbs_job_uses_its_own_node_directly_and_logs_in_to_the_others(project,
 def test_a_pwflow_in_a_task_that_ssh_has_started_does_not_take_the_grid_engine_job(project, ssh_hosts):
     project.write("nodes", f"{os.uname().nodename} 2 all.q UNDEFINED\nnode1 2 all.q UNDEFINED\n")
     project.write("hosts.yml", f"ssh: {{options: [-F, {ssh_hosts.config}]}}")
-    inner = f"(echo job=$JOB_ID$NSLOTS$PE_HOSTFILE; {PWFLOW} --show-config) > {{output}}"
+    inner = f"(echo job=$JOB_ID$NSLOTS$PE_HOSTFILE; {PWFLOW} --check-hosts) > {{output}}"
     project.workflow(f'file("out", [], "{inner}", allow="node1")')
     project.run("-j", "hosts.yml", "--launcher", "ssh", env=SGE | {"PE_HOSTFILE": "nodes", "NSLOTS": "4"})
     said = project.read("out")
-    assert said.startswith("job=\n") and "1 core: those of the calling task" in said and "Grid Engine" not in said
+    assert said.startswith("job=\n") and "localhost" in said and "node1" not in said and "Grid Engine" not in said
 
 
 def test_pbs_pro_is_asked_for_chunks_that_its_node_file_hides(allocation, tmp_path):

@@ -229,3 +229,22 @@ def test_untracked_leaves_out_the_variables_of_a_loop(project, searching):
     project.env["APP_A"] = "2"
     project.env["APP_B"] = "3"
     assert project.run().ran == []
+
+
+def test_any_number_of_files_may_fit_a_computed_name(project):
+    project.write("s.py", "print(sum(int(open(f'parts/{n}.txt').read()) for n in range(300)))")
+    for number in range(300):
+        project.write(f"parts/{number}.txt", "1")
+    declare(project, ['"python3 s.py > {output}"'])
+    project.run()
+    project.write("parts/299.txt", "2")
+    project.run()
+    assert project.read("out/0") == "301\n"
+
+
+def test_a_table_in_the_top_folder_is_data_although_its_name_has_log_in_it(project):
+    declare(project, ['"ls | grep csv | xargs cat > {output}"'])
+    for text in ("old", "new"):
+        project.write("log_returns.csv", text)
+        project.run()
+        assert project.read("out/0") == text

@@ -46,6 +46,7 @@ _COMPILER = re.compile(
     r"(?P<tex>(?:pdf|xe|lua)?(?:la)?tex|latexmk|tectonic)"
     r"|(?:g?cc|[cg]\+\+|cpp|clang(?:\+\+)?|nvcc|hipcc|ic(?:p?[cx])|gfortran|if(?:ort|x)|ftn|mpi(?:cc|cxx|c\+\+|f\w+))(?:-\d+)?"
 )
+_SOURCE_ENDINGS = "[cCfFhH] [ch]pp [ch]xx c[cu] [fF][09][0-9] tex bib mk".split()
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
 _FOLDER_TO_FILL = r"-o|--?(?:out|log|dest|save|tmp|temp|work|cache|scratch).*"
 is_settings_file = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$").search
@@ -120,9 +121,9 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     elif name == "envsubst":
         for variable in re.findall(r"\$\{?([A-Za-z_]\w*)", " ".join(arguments) or stdin or ""):
             process.variable(variable)
+    elif name in ("make", "gmake"):
+        _make(process.child(), arguments)
     else:
-        if name == "make" and "-f" not in arguments:
-            process.read(os.path.join(_value_of("-C", arguments) or "", "Makefile"))
         process.found.is_opaque |= name not in _FILTERS
         _pass(process, arguments, stdin)
 
@@ -209,6 +210,18 @@ def _compile(process: Process, language: str, arguments: Sequence[str]) -> None:
             word += ".tex"
         if word.endswith(INPUT) or COMPILED[language](word):
             process.run(word, language)
+
+
+def _make(process: Process, arguments: Sequence[str]) -> None:
+    """Make finds sources by rules and variables, so all those under its folder count."""
+    process.found.is_opaque = True
+    for folder in re.findall(r"(?:^|\0)(?:-C\0?|--directory[=\0])([^\0]+)", "\0".join(arguments)):
+        process.change_folder(folder)
+    for name in () if "-f" in arguments else ("GNUmakefile", "makefile", "Makefile"):
+        process.read(name)
+    for ending in _SOURCE_ENDINGS:
+        _read_trees(process, ["."], "/**/*." + ending)
+    _pass(process, arguments)
 
 
 def _read(process: Process, name: str, arguments: Sequence[str]) -> None:

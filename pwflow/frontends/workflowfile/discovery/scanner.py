@@ -65,9 +65,9 @@ class Scanner:
         output_at: Callable[[str], str | None] = lambda _: None,
         disk: type[ProjectFiles] = ProjectFiles,
     ) -> None:
-        self._disk = disk(root, output_at)
-        self._languages = _Languages(self._disk)
-        self.looked_at, self.patterns = self._disk.looked_at, self._disk.patterns
+        self.disk = disk(root, output_at)
+        self._languages = _Languages(self.disk)
+        self.looked_at, self.patterns = self.disk.looked_at, self.disk.patterns
 
     def command(self, command: str | Sequence[str], env: Mapping[str, str]) -> References:
         """Scan a script for bash, or a list of arguments. `env` is the task's own, on top of the inherited one."""
@@ -88,7 +88,7 @@ class Scanner:
 
     def script(self, key: str, runs: Iterable[Invocation] = ()) -> References:
         """Scan a declared input, if it is a script. `runs` says how the task's command starts it."""
-        language = self._disk.language(key) if may_be_script(key) and key[0] != "/" else None
+        language = self.disk.language(key) if may_be_script(key) and key[0] != "/" else None
         for run in runs:
             if run.language in COMPILED and COMPILED[run.language](key):
                 language = run.language
@@ -97,7 +97,7 @@ class Scanner:
 
         def start(process: Process) -> None:
             ways = [run for run in runs if run.language in (None, language)]
-            for _, process.folder, exported in ways or [Invocation(None, self._disk.root, ())]:
+            for _, process.folder, exported in ways or [Invocation(None, self.disk.root, ())]:
                 process.exported = dict(exported)
                 self._languages.run_file(process, language, key, (UNKNOWN,))
 
@@ -105,20 +105,20 @@ class Scanner:
 
     def forget(self, key: str) -> bool:
         """Forget a file that has been made anew. Returns whether an earlier answer may depend on it."""
-        was_looked_at = self._disk.forget(key)
+        was_looked_at = self.disk.forget(key)
         if was_looked_at:
             self._languages.forget(key)
         return was_looked_at
 
     def _scan(self, env: Mapping[str, str], start: Callable[[Process], None]) -> References:
-        process = Process(self._disk, self._languages, {name: (value,) for name, value in env.items()})
+        process = Process(self.disk, self._languages, {name: (value,) for name, value in env.items()})
         self._languages.begin()
         try:
             start(process)
         except RecursionError:  # text nested hundreds deep; what was found until then still holds
             pass
         found = process.found
-        files = frozenset(self._disk.output_at(key) or key for key in found.files - found.globs)
+        files = frozenset(self.disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         runs, appended = frozenset(found.runs), frozenset(found.appended)
         # A glob with one possible match tells whether that exists, even if it is a folder.

@@ -8,25 +8,29 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice, product
 
 from pwflow.frontends.workflowfile.discovery.process import language_of_suffix
+from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.remote.finding import Listings
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
-_MOST_FITTING = 100
-"""More files than this are each sample's own data, and an edit of one must not rerun the tasks of all."""
+_FEW, _MOST_PAIRS = 100, 100_000
+"""Where very many tasks would each depend on all of more than a few files, those files are the samples' own data."""
 
 
 class Completions:
-    def __init__(self, is_there: Callable[[str], bool], is_made: Callable[[str], bool]) -> None:
+    def __init__(self, plan: Plan, is_there: Callable[[str], bool], is_made: Callable[[str], bool]) -> None:
+        self._plan = plan
         self._is_there = is_there
         self._is_made = is_made
         self._listings = Listings()
-        self._too_wide: set[str] = set()
+        self._too_wide: set[tuple[str, object]] = set()
 
     def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> set[str]:
         """`patterns` have a `*` for each computed part."""
@@ -43,14 +47,21 @@ class Completions:
         for pattern in patterns:
             keys = [key for key in _filled(pattern, words) if self._is_there(key)]
             if not keys and pattern[0] != "*":
-                keys = [*self._fitting(pattern), *_filled(pattern, wildcards)]  # the task's own file may yet appear
+                keys = [
+                    *self._fitting(pattern, task.declaration.site),
+                    *_filled(pattern, wildcards),
+                ]  # the task's own file may yet appear
             found.update(keys)
         return found
 
-    def _fitting(self, pattern: str) -> list[str]:
-        keys = [] if pattern in self._too_wide else self._listings.glob(pattern)
-        if len(keys) > _MOST_FITTING:
-            self._too_wide.add(pattern)
+    @cached_property
+    def _tasks_by_line(self) -> Counter[object]:
+        return Counter(task.declaration.site for task in self._plan.tasks)
+
+    def _fitting(self, pattern: str, line: object) -> list[str]:
+        keys = [] if (pattern, line) in self._too_wide else self._listings.glob(pattern)
+        if len(keys) > _FEW and (tasks := self._tasks_by_line[line]) > 1 and tasks * len(keys) > _MOST_PAIRS:
+            self._too_wide.add((pattern, line))
             return []
         if pattern.endswith("*"):  # a script that opens a file beside itself does not mean the other scripts
             keys = [key for key in keys if not language_of_suffix(key)]

@@ -22,6 +22,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Decla
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation
 from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.completions import Completions
+from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -73,7 +74,8 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
-        self._completions = Completions(self._is_there, self.is_made)
+        self._completions = Completions(plan, self._is_there, self.is_made)
+        self._listed = ListedFiles(plan, self.scanner.disk, self.is_made)
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
         self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
@@ -104,6 +106,15 @@ class Mentions:
         if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
             named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
+        # A Python action reports what it opens, so nothing need be guessed for it.
+        return self._with_listed(task, named) if named.is_opaque and not callable(task.declaration.run) else named
+
+    def _with_listed(self, task: Task, named: References) -> References:
+        """Add the sources that the task's config files name, and what the scripts among those name in turn."""
+        declared = task.reads if len(task.reads) <= LONG_LIST else ()
+        if listed := self._listed.of(task, (*named.files, *declared)):
+            scripts = self._in_scripts((), listed) or NOTHING
+            return self._join([named._replace(files=named.files | listed), scripts])
         return named
 
     def _in_scripts(self, runs: Iterable[Invocation], keys: Iterable[str]) -> References | None:
@@ -116,11 +127,13 @@ class Mentions:
     def of_commands(self, task: Task, commands: list[str | list[str]]) -> References:
         """What a Python action names, together with the commands that it has run."""
         env = filled_env(task)
-        return self._join([self.of(task), *(self.scanner.command(command, env) for command in commands)])
+        found = self._join([self.scanner.command(command, env) for command in commands])
+        return self._join([self.of(task), self._with_listed(task, found) if found.is_opaque else found])
 
     def forget(self, key: str) -> None:
         """Call when a file has been made or edited. If it is a script, it may name other files now."""
         if self.scanner.forget(key):
+            self._listed.forget(key)
             self._by_text.clear()
             self._by_rule.clear()
             self.plain_rules.clear()

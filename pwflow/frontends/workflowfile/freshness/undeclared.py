@@ -45,6 +45,7 @@ class Recorded(NamedTuple):
 
 _NOTHING = Recorded([], {}, {}, {}, [])
 _FROM_FIRST_WILDCARD = re.compile(r"(?s)/?[^/]*[*?[].*")
+_ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
 _SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
 
@@ -138,7 +139,7 @@ class Undeclared:
         if os.path.isdir(key):
             inside = (f"{folder}/{name}" for folder, _, names in os.walk(key) for name in names)
             return key != ".git" and any(self._is_source(path) and self._is_data(path) for path in inside)
-        if key in self._own_files or is_set_aside(key) or re.search(NAMED_LIKE_LOG, key):
+        if key in self._own_files or is_set_aside(key) or (re.search(NAMED_LIKE_LOG, key) and _ends_like_log(key)):
             return False
         try:
             return not any(os.path.samestat(os.stat(key), os.fstat(stream)) for stream in (1, 2))

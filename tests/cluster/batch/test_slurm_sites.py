@@ -17,6 +17,7 @@ PartitionName=main Nodes=ALL Default=YES
 PartitionName=short Nodes=ALL MaxTime=2 MaxNodes=2
 PartitionName=closed Nodes=ALL AllowAccounts=others
 PartitionName=later Nodes=ALL State=DOWN
+PartitionName=down Nodes=ALL State=DOWN
 """
 POOL = ("-j", "hosts.yml", "--heartbeat", "0.5")
 QUICK_TO_RETRY = ("-j", "hosts.yml", "--heartbeat", "0.05")
@@ -142,7 +143,7 @@ def test_the_listener_starts_under_a_large_stack_limit(project):
 
 
 def test_squeue_is_asked_for_the_users_jobs_alone_and_at_most_every_two_seconds(project):
-    project.write("hosts.yml", "slurm: {partition: later, cores: 1, max_jobs: 4}")
+    project.write("hosts.yml", "slurm: {partition: down, cores: 1, max_jobs: 4}")
     project.workflow(held(4))
     env = with_stand_in(project, "squeue", 'echo "$(date +%s.%N) $*" >> asked; exec /usr/bin/squeue "$@"')
     project.start("-j", "hosts.yml", env=env)

@@ -49,6 +49,26 @@ def test_a_source_that_only_a_config_file_names_reruns_its_readers(project, tool
     assert {*map(project.read, ran)} == {"new"}
 
 
+@pytest.mark.parametrize("code", ["utf-8-sig", "utf-16"])
+def test_a_list_saved_on_windows_counts_from_its_first_line(project, tool, code):
+    (project / "files.txt").write_bytes("data/ref.fa\r\n".encode(code))
+    project.write("run.py", f"import sys; print(open(open(sys.argv[1], encoding='{code}').read().strip()).read())")
+    project.workflow('file("out", [], "python3 run.py files.txt > {output}")')
+    project.run()
+    project.write("data/ref.fa", "new")
+    project.run()
+    assert project.read("out") == "new\n"
+
+
+def test_the_cache_tells_versions_of_such_a_source_apart(project, tool, tmp_path):
+    project.write("run.yml", "ref: data/ref.fa\n")
+    project.workflow('file("out", [], "python3 tool.py run.yml > {output}")')
+    for text, ran in [("old", ["out"]), ("new", ["out"]), ("old", [])]:
+        project.write("data/ref.fa", text)
+        assert project.run("--cache", str(tmp_path / "cache")).started == ran
+        assert project.read("out") == text
+
+
 def test_a_config_file_may_name_another_and_a_script_from_its_own_folder(project, tool):
     project.write("conf/top.yml", "include: base.yml\n")
     project.write("conf/base.yml", "ref: data/ref.fa\nhook: hook.py\n")

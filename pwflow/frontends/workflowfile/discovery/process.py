@@ -427,6 +427,9 @@ class ProjectFiles:
         except OSError:
             return b""
 
+    def text(self, key: str) -> str:
+        return self.content(key).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+
     @cached_property
     def package(self) -> str:
         """The text of the project's own packaging files. Where there is one, `pip install -e .` is likely."""

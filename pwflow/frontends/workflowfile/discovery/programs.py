@@ -292,7 +292,7 @@ def _copy(process: Process, name: str, arguments: Sequence[str]) -> None:
 def _lines_in(process: Process, path: str) -> list[str]:
     """The names in a list of files."""
     key = process.read(path)
-    return [*filter(None, os.fsdecode(process.disk.content(key)).splitlines())] if key else []
+    return [*filter(None, process.disk.text(key).splitlines())] if key else []
 
 
 def _makes_hard_links(name: str, arguments: Sequence[str]) -> bool:

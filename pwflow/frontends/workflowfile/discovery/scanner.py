@@ -236,7 +236,7 @@ class _Languages:
                 follow_includes(child, language, key)
             else:  # Python looks for modules beside the file that a link leads to
                 folder = os.path.dirname(self._disk.target(key)) or "."
-                _note_code(child, self._text(key))
+                _note_code(child, self._disk.text(key))
                 self._run_facts(child, language, self._facts_of(key, language), folder)
 
         self._once(process, key, (language, tuple(arguments) if language == "shell" else ()), start)
@@ -284,11 +284,8 @@ class _Languages:
         from pwflow.frontends.workflowfile.discovery.shell import parse
 
         if key not in self._trees:
-            self._trees[key] = parse(self._text(key))
+            self._trees[key] = parse(self._disk.text(key))
         return self._trees[key]
-
-    def _text(self, key: str) -> str:
-        return self._disk.content(key).decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
 
     def _module(self, key: str, is_main: bool) -> Facts:
         return self._facts_of(key, "python" if is_main else "module")
@@ -299,7 +296,7 @@ class _Languages:
             if key.endswith(".ipynb"):  # its code lies between its outputs
                 source: str | bytes = self._disk.content(key, _LONGEST_NOTEBOOK)
             else:
-                source = self._disk.content(key) if language in ("python", "module") else self._text(key)
+                source = self._disk.content(key) if language in ("python", "module") else self._disk.text(key)
             known[language] = self._read(language, source, self._disk.path(key))
         return known[language]
 

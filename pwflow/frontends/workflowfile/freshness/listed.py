@@ -5,6 +5,7 @@ Outputs of tasks are left out, because such a file names the results as often as
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ _may_list = re.compile(
 ).search
 _COMMENT = re.compile(r"(?m)(?:^|\s)#.*")
 _BETWEEN_VALUES = re.compile(r"""[\r\n\t,;:="'\[\]{}<>]|- """)
+_LONGEST = 2**25
 _MOST_AWAITED = 50
 """So many missing paths of a file are looked for again, to tell that its reader has written one."""
 
@@ -57,7 +59,8 @@ class ListedFiles:
     def _paths_in(self, key: str) -> list[str]:
         """A relative path may start at the project's folder or at the file's own."""
         disk = self._disk
-        text = _COMMENT.sub("", os.fsdecode(disk.content(key))) if key[0] != "/" else ""
+        data = disk.content(key, _LONGEST) if key[0] != "/" else b""
+        text = _COMMENT.sub("", data.decode(json.detect_encoding(data), "replace"))
         words = (word for value in _BETWEEN_VALUES.split(text) for word in (value.strip(), *value.split()))
         paths = [word for word in dict.fromkeys(words) if looks_like_path(word.replace(" ", "_"))]
         folders = disk.root, disk.parent(disk.path(key))

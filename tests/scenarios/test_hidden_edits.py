@@ -127,6 +127,20 @@ def test_an_edit_that_is_put_back_while_the_task_runs_is_not_in_the_result(proje
     assert project.run().ran == []
 
 
+@pytest.mark.parametrize("declared", ['"mid"', "[]"])
+@pytest.mark.parametrize(("make", "edited"), [("cp", "mid"), ("ln -s", "src")])
+def test_an_output_that_is_edited_before_its_reader_starts_and_then_put_back(project, declared, make, edited):
+    project.workflow(f"""
+        file("end", {declared}, "cat mid > {{output}}; touch read; {until("on")}", after="gate")
+        file("gate", [], "touch began; {until("go")}; touch {{output}}", after="mid")
+        file("mid", "src", "{make} {{input}} {{output}}")
+    """)
+    project.write("src", "good")
+    run_with_an_edit_put_back(project, edited)
+    assert project.read("end") == "good"
+    assert project.run().ran == []
+
+
 def test_an_output_in_a_long_list_that_is_edited_and_put_back_is_not_in_the_result(project):
     project.workflow(f"""
         rule("m/{{n}}", run="echo good > {{output}}")

@@ -306,8 +306,10 @@ class InputWatch:
         if not (producer and plan.aliases.get(key, key) in producer.makes and self._cache.token_if_any(key)):
             return False
         size, mtime, _, ctime = self._cache.state(key)
-        if now.st_size != size or not same_time(now.st_mtime_ns, mtime):
-            return 0 < ctime < now.st_ctime_ns and not same_time(ctime, now.st_ctime_ns)
+        # It may have been edited before the attempt began, and put back since.
+        looks = filter(None, (before, now))
+        if unlike := [seen for seen in looks if seen.st_size != size or not same_time(seen.st_mtime_ns, mtime)]:
+            return any(0 < ctime < seen.st_ctime_ns and not same_time(ctime, seen.st_ctime_ns) for seen in unlike)
         return bool(before and before.st_mtime_ns == now.st_mtime_ns and self._differs(key, before, now))
 
     def _was_put_back(self, key: str, old: int, new: int, has_new_status: bool, is_replaced: bool = False) -> bool:

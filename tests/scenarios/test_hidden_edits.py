@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.scenarios.rerunning import SMALL_LIMIT, until
+from tests.testbed.waiting import wait_for
 
 COPIES = """
     file("end", "mid", "cat {input} > {output}")
@@ -139,6 +140,26 @@ def test_an_output_that_is_edited_before_its_reader_starts_and_then_put_back(pro
     run_with_an_edit_put_back(project, edited)
     assert project.read("end") == "good"
     assert project.run().ran == []
+
+
+@pytest.mark.parametrize("limit", ["1", "1000"])
+@pytest.mark.parametrize("reader", ['"link", "cat {input}', '[], "cat mid'])
+def test_an_output_that_keeps_its_size_and_mtime_through_an_edit_is_not_in_the_result(project, reader, limit):
+    project.workflow(f"""
+        file("end", {reader} > {{output}}", after="gate")
+        file("link", "mid", "ln -s {{input}} {{output}}", temp=True, after="gate")
+        file("gate", [], "touch began; {until("go")}; touch {{output}}", after="mid")
+        file("mid", [], "printf good > {{output}}")
+    """)
+    run = project.start("--hash-limit", limit)
+    project.await_file("began")
+    made = (project / "mid").stat()
+    wait_for(lambda: project.write("mid", "evil").stat().st_ctime_ns > made.st_ctime_ns)
+    os.utime(project / "mid", ns=(made.st_atime_ns, made.st_mtime_ns))
+    project.write("go")
+    run.wait()
+    assert project.read("end") == "good"
+    assert project.run("--hash-limit", limit).ran == []
 
 
 def test_an_output_in_a_long_list_that_is_edited_and_put_back_is_not_in_the_result(project):

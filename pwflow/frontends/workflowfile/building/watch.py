@@ -310,7 +310,21 @@ class InputWatch:
         looks = filter(None, (before, now))
         if unlike := [seen for seen in looks if seen.st_size != size or not same_time(seen.st_mtime_ns, mtime)]:
             return any(0 < ctime < seen.st_ctime_ns and not same_time(ctime, seen.st_ctime_ns) for seen in unlike)
-        return bool(before and before.st_mtime_ns == now.st_mtime_ns and self._differs(key, before, now))
+        if not before or before.st_mtime_ns != now.st_mtime_ns:
+            return False
+        return self._differs(key, before, now) or self._has_hidden_edit(plan.aliases.get(key, key), now)
+
+    def _has_hidden_edit(self, key: str, now: os.stat_result) -> bool:
+        """Whether an output has got other content during this pass, but kept its size and mtime."""
+        record = self._old_ctime(key, now) and self._loaded.records.success([key])
+        outputs = [made for made in record.outputs if made.path == key] if record else []
+        return any(not self._cache.has_same_content(made, now.st_mtime_ns) for made in outputs)
+
+    def _old_ctime(self, key: str, now: os.stat_result) -> int | None:
+        """The ctime with which an output was made, if that has moved during this pass."""
+        ctime = self._cache.fetched_at.get(key) or self._cache.state(key)[3]
+        is_later = now.st_ctime_ns > max(ctime, self._loaded.freshness.mentions.writes.began)
+        return ctime if is_later and S_ISREG(now.st_mode) and not same_time(ctime, now.st_ctime_ns) else None
 
     def _was_put_back(self, key: str, old: int, new: int, has_new_status: bool, is_replaced: bool = False) -> bool:
         """During a run a ctime is also excused by a task that sets modes, and for a file that has caused this pass."""
@@ -337,11 +351,8 @@ class InputWatch:
         producer = self._loaded.plan.producers.get(key)
         if not producer or key not in producer.makes or not self._cache.token_if_any(key):
             return False
-        status, ctime = os.stat(key), self._cache.fetched_at.get(key) or self._cache.state(key)[3]
-        is_later = status.st_ctime_ns > max(ctime, self._loaded.freshness.mentions.writes.began)
-        if not (is_later and S_ISREG(status.st_mode)) or same_time(ctime, status.st_ctime_ns):
-            return False
-        return self._was_put_back(key, ctime, status.st_ctime_ns, status.st_nlink > 1)
+        ctime = self._old_ctime(key, status := os.stat(key))
+        return ctime is not None and self._was_put_back(key, ctime, status.st_ctime_ns, status.st_nlink > 1)
 
     def is_changed_by_tasks(self, key: str) -> bool:
         """Whether tasks write, move or remove this file, or a folder above it."""

@@ -172,17 +172,11 @@ class Explainer:
         size, mtime, ctime = seen
         if seen == (made.size, made.mtime, made.ctime):
             return made
-        if size == made.size and self._has_same_content(made, mtime):
+        if size == made.size and self._stat_cache.has_same_content(made, mtime):
             return made._replace(mtime=mtime, ctime=dependable_ctime(ctime))
         if is_format_1 and os.path.isdir(made.path) and is_as_in_format_1(*made[:4]):
             return self._as_found(made.path, made, seen)._replace(version=made.version, ours=made.ours)
         return None
-
-    def _has_same_content(self, made: Output, mtime: int) -> bool:
-        if not made.content:
-            return self._stat_cache.large.is_unaltered(made.path, made.size, mtime, made.mtime)
-        content = (stamp(made.path, made.size) or (0, 0, ""))[2]
-        return content == made.content if content else mtime == made.mtime  # it may have been made unreadable
 
     def _as_found(self, key: str, made: Output | None, seen: Times) -> Output:
         """The record of a file that is taken as it is: adopted, accepted by -t, or changed behind its link."""

@@ -238,6 +238,13 @@ class StatCache:
             self.tokens[output.path] = f"\0{output.path}\0{versions}"  # as `token_of_made` gives it
             self._states[output.path] = output.size, output.mtime, output.version, output.ctime
 
+    def has_same_content(self, made: Output, mtime: int) -> bool:
+        """Whether an output that has kept its size, and now has this mtime, still holds what its task wrote."""
+        if not made.content:
+            return self.large.is_unaltered(made.path, made.size, mtime, made.mtime)
+        content = (stamp(made.path, made.size) or (0, 0, ""))[2]
+        return content == made.content if content else mtime == made.mtime  # it may have been made unreadable
+
     def has_changed(self, recorded: Input, state: State) -> bool:
         """Whether a reader that recorded this of an input has to run again."""
         key, size, mtime, version = recorded[:4]

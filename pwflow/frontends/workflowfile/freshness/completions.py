@@ -47,10 +47,8 @@ class Completions:
         for pattern in patterns:
             keys = [key for key in _filled(pattern, words) if self._is_there(key)]
             if not keys and pattern[0] != "*":
-                keys = [
-                    *self._fitting(pattern, task.declaration.site),
-                    *_filled(pattern, wildcards),
-                ]  # the task's own file may yet appear
+                keys = self._fitting(pattern, task.declaration.site)
+                keys += _filled(pattern, wildcards)  # the task's own file may yet appear
             found.update(keys)
         return found
 

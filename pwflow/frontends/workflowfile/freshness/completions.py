@@ -21,7 +21,7 @@ from pwflow.remote.finding import Listings
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
 _FEW, _MOST_PAIRS = 100, 100_000
-"""Where very many tasks would each depend on all of more than a few files, those files are the samples' own data."""
+"""A pattern is dropped if it fits over `_FEW` files and tasks times files exceed `_MOST_PAIRS`, to bound the cost."""
 
 
 class Completions:

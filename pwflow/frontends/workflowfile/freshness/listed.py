@@ -25,7 +25,7 @@ _COMMENT = re.compile(r"(?m)(?:^|\s)#.*")
 _BETWEEN_VALUES = re.compile(r"""[\r\n\t,;:="'\[\]{}<>]|- """)
 _LONGEST = 2**25
 _MOST_AWAITED = 50
-"""So many missing paths of a file are looked for again, to tell that its reader has written one."""
+"""A task may write a path that its config file names, so up to this many missing paths are looked for again."""
 
 
 class ListedFiles:
@@ -42,7 +42,9 @@ class ListedFiles:
         pending = [*filter(_may_list, keys)]
         for key in pending:  # the list grows meanwhile
             new = self._named_in(key) - found
-            found |= (new := new - self._per_sample if task.wildcards else new)
+            if task.wildcards:
+                new -= self._per_sample
+            found |= new
             pending += filter(_may_list, new)
         return found
 

@@ -123,17 +123,21 @@ class Listings:
             names = _names(folder)
             known = self._sorted[folder] = stamp, monotonic(), sorted(names), sorted(name[::-1] for name in names)
         start, end = _MAGIC.split(segment)[0], re.split(r"[*?\]]", segment)[-1]
-        by_start, by_end = _starting_with(start, known[2]), _starting_with(end[::-1], known[3])
-        if len(by_start) <= len(by_end):
-            return [known[2][at] for at in by_start]
-        return [known[3][at][::-1] for at in by_end]
+        by_start, by_end = _span(known[2], start), _span(known[3], end[::-1])
+        if by_start.stop - by_start.start <= by_end.stop - by_end.start:
+            return known[2][by_start]
+        return [name[::-1] for name in known[3][by_end]]
 
 
-def _starting_with(start: str, names: list[str]) -> range:
-    """The positions of those of the sorted names."""
+def starting_with(names: list[str], start: str) -> list[str]:
+    """Those of the sorted `names` that have this start."""
+    return names[_span(names, start)]
+
+
+def _span(names: list[str], start: str) -> slice:
     from bisect import bisect_left
 
-    return range(bisect_left(names, start), bisect_left(names, start + "\U0010ffff" * 2))
+    return slice(bisect_left(names, start), bisect_left(names, start + "\U0010ffff" * 2))
 
 
 def _urls(folder: str, deep: bool) -> list[str]:

@@ -263,7 +263,7 @@ class Journal:
         shared = self.tables[SHARED]
         if shared:
             # A list of references keeps its chunks. If it goes itself, they go at the next rewrite.
-            lists = [value for value in shared.values() if value.startswith('["#')]
+            lists = [value for value in shared.values() if value.startswith('["#') or '"lists":["#' in value[:30]]
             unused, records = set(shared), chain(lists, self.tables[DONE].values())
             while unused and (text := "".join(islice(records, _FEW_LINES))):
                 is_few = len(unused) <= _FEW_SHARED

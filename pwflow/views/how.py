@@ -103,6 +103,8 @@ class Lineage:
         records, name, how = self._records, record.outputs[0].path, record.how or {}
         inputs, outputs, undeclared = how.get("was") or (record.inputs, record.outputs, record.undeclared)
         found = (records.shared(undeclared) if undeclared else None) or {}
+        values = [found, *(records.shared(each) or {} for each in found.get("lists", ()))]
+        discovered = {entry[0]: entry for value in values for entry in value.get("files", ()) if entry[1] >= 0}
         facts: Facts = {"task": name, "host": record.host, "seconds": record.seconds}
         facts |= records.shared(how["shared"]) or {} if "shared" in how else self._from_logs(name, record)
         facts |= {key: value for key, value in how.items() if key not in ("shared", "was")}
@@ -115,7 +117,7 @@ class Lineage:
         return facts | {
             "outputs": [self._file(*output) for output in made],
             "inputs": [self._input(entry) for entry in records.load_inputs(inputs)],
-            "discovered": [self._input(entry) for entry in found.get("files", ()) if entry[1] >= 0],
+            "discovered": [*map(self._input, discovered.values())],
             "variables": list(found.get("variables", ())),
             "notes": list(self._notes(record)),
         }

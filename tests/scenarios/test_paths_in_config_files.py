@@ -1,4 +1,4 @@
-"""A task depends on the sources that its config files, sample sheets and Makefiles name."""
+"""A task depends on the files that its config files, sample sheets and Makefiles name."""
 
 import pytest
 
@@ -28,6 +28,8 @@ def tool(project):
         ("run.yml", "# once data/other.fa\nref: data/ref.fa\n", "data/ref.fa"),
         ("run.toml", 'ref = "data/my ref.fa"\n', "data/my ref.fa"),
         ("config.json", '{"ref": "data/ref.fa"}', "data/ref.fa"),
+        ("run.json", '{"ref": "data/ref.fa"}', "data/ref.fa"),
+        ("in.lj", "units lj\nref data/ref.fa\n", "data/ref.fa"),
         ("samples.csv", "id,path\r\nref,data/ref.fa\r\n", "data/ref.fa"),
     ],
 )
@@ -38,14 +40,15 @@ def test_a_source_that_only_a_config_file_names_reruns_its_readers(project, tool
         file("named", [], "python3 tool.py {name} > {{output}}")
         file("declared", "{name}", "python3 tool.py {{input}} > {{output}}")
         file("action", [], lambda t: subprocess.run(["python3", "tool.py", "{name}"], stdout=open(t.output, "w")))
+        file("among", ["{name}"] + ["tool.py"] * 20, "python3 tool.py {{input}} > {{output}}")
         file("copy", "{name}", "cp {{input}} {{output}}")
-        task("default", ["named", "declared", "action", "copy"])
+        task("default", ["named", "declared", "action", "among", "copy"])
     """)
     project.run()
     project.write("data/other.fa", "new")
     assert project.run().ran == []
     project.write(path, "new")
-    assert sorted(ran := project.run().ran) == ["action", "declared", "named"]
+    assert sorted(ran := project.run().ran) == ["action", "among", "declared", "named"]
     assert {*map(project.read, ran)} == {"new"}
 
 
@@ -96,21 +99,169 @@ def test_what_a_config_file_tells_its_reader_to_write_reruns_nothing(project, to
         assert project.run().ran == []
 
 
-def test_a_sample_does_not_depend_on_the_others_in_its_sheet(project, tool):
-    project.write("samples.csv", "a,reads/a.fq\nb,reads/b.fq\nref,data/ref.fa\n")
-    project.workflow("""
-        rule("{id}.bam", ["reads/{id}.fq", "data/ref.fa"], "echo {id} > {output}")
-        rule("{id}.vcf", "{id}.bam", "python3 tool.py samples.csv > {output}")
+@pytest.mark.parametrize("untracked", [[], ["reads/"]])
+def test_a_task_that_is_given_the_whole_sheet_may_read_other_samples(project, tool, untracked):
+    project.write("samples.csv", "a,reads/a.fq\nb,reads/b.fq\nref,reads/b.fq\n")
+    project.workflow(f"""
+        rule("{{id}}.vcf", "reads/{{id}}.fq", "python3 tool.py samples.csv > {{output}}", untracked={untracked})
         task("default", ["a.vcf", "b.vcf"])
     """)
     for name in "ab":
         project.write(f"reads/{name}.fq", "old")
     project.run()
     project.write("reads/b.fq", "new")
-    assert project.run().ran == ["b.bam"]
+    assert sorted(project.run().ran) == (["b.vcf"] if untracked else ["a.vcf", "b.vcf"])
+    assert project.read("a.vcf") == ("old" if untracked else "new")
+    assert project.run().ran == []
+
+
+def test_another_samples_input_that_is_edited_and_put_back_during_the_run_counts(project):
+    project.write("samples.csv", "a,reads/a.fq\nb,reads/b.fq\n")
+    project.write("tool.sh", "test ! -e hold || { touch held; while test -e hold; do sleep 0.01; done; }")
+    project.workflow("""
+        rule("{id}.vcf", "reads/{id}.fq", "./tool.sh samples.csv > {output}", untracked=["hold", "held"])
+        task("default", ["a.vcf", "b.vcf"])
+    """)
+    for name in ("reads/a.fq", "reads/b.fq", "hold"):
+        project.write(name, "old")
+    (project / "tool.sh").chmod(0o755)
+    run = project.start("-j1")
+    project.await_file("held")
+    for text in ("new", "old"):
+        project.write("reads/b.fq", text)
+    (project / "hold").unlink()
+    assert run.wait().err.count("] a.vcf") == 2
+
+
+@pytest.mark.parametrize("maker", ["cp data/ref.fa {output}", "python3 copy.py run.yml"])
+def test_an_output_that_only_a_config_file_names_is_made_first(project, tool, maker):
+    project.write("run.yml", "ref: built/ref.fa\n")
+    project.write("copy.py", "import shutil; shutil.copy('data/ref.fa', 'built/ref.fa')")
+    project.workflow(f"""
+        file("out", [], "python3 tool.py run.yml > {{output}}")
+        file("built/ref.fa", "data/ref.fa", "{maker}")
+    """)
+    for text in ("old", "new"):
+        project.write("data/ref.fa", text)
+        assert project.run("out").ran == ["built/ref.fa", "out"]
+        assert project.read("out") == text
+        assert project.run("out").ran == []
+
+
+def test_steps_that_share_a_config_file_wait_only_for_the_results_that_they_use(project):
+    project.write("config.json", '{"clean": "clean.txt", "model": "model.txt", "plot": "plot.txt"}')
+    start = "import json, shutil, sys; c = json.load(open(sys.argv[1])); "
+    project.write("clean.py", start + "shutil.copy('raw', c['clean'])")
+    project.write("model.py", start + "shutil.copy(c['clean'], c['model'])")
+    project.write("plot.py", start + "shutil.copy(c['clean'], c['plot'])")
+    project.workflow("""
+        for step in ("clean", "model", "plot"):
+            file(f"{step}.txt", [], f"python3 {step}.py config.json")
+    """)
+    for text in ("old", "new"):
+        project.write("raw", text)
+        assert project.run("plot.txt").ran == ["clean.txt", "plot.txt"]
+        assert project.read("plot.txt") == text
+    assert project.run("plot.txt", "model.txt").ran == ["model.txt"]
+    assert project.run("plot.txt", "model.txt").ran == []
+
+
+def test_a_result_that_the_config_file_names_and_that_is_made_from_its_reader_reruns_nothing(project, tool):
+    project.write("run.yml", "ref: data/ref.fa\nreport: report.txt\nlate: late.txt\n")
+    project.workflow("""
+        file("out", [], "python3 tool.py run.yml > {output}")
+        file("report.txt", "out", "cp {input} {output}")
+        task("default", ["report.txt", later("out", lambda: file("late.txt", "out", "cp {input} {output}"))])
+    """)
+    assert project.run("out").ran == ["out"]
+    assert sorted(project.run().ran) == ["late.txt", "report.txt"]
+    project.write("data/ref.fa", "new")
+    assert (run := project.run()).ran == ["late.txt", "out", "report.txt"]
+    assert "checked again" not in run.err
+    assert project.run().ran == []
+
+
+def test_a_listed_file_that_appears_reruns_its_reader_and_its_name_is_not_stored(project):
+    project.write("run.yml", "extra: hunter2.pw\n")
+    project.write("run.py", "import os, sys; print(os.path.exists(open(sys.argv[1]).read().split()[1]))")
+    project.workflow('file("out", [], "python3 run.py run.yml > {output}")')
+    project.run()
+    assert not any(b"hunter2" in path.read_bytes() for path in (project / ".pwflow").rglob("*") if path.is_file())
+    project.write("hunter2.pw", "")
+    project.run()
+    assert project.read("out") == "True\n"
+
+
+def test_a_list_that_a_task_makes_counts_but_a_report_that_mentions_a_file_does_not(project, tool):
+    project.write("each.py", "import sys; print(*(open(name).read() for name in open(sys.argv[1]).read().split()))")
+    project.write("first.py", "import sys; print(open(sys.argv[1]).read().split()[0])")
+    project.workflow("""
+        file("found.txt", [], "ls data/r*.fa > {output}")
+        file("size.txt", [], "wc -c data/ref.fa > {output}")
+        task("default", [file("all", "found.txt", "python3 each.py {input} > {output}"),
+                         file("size", "size.txt", "python3 first.py {input} > {output}")])
+    """)
+    project.run()
+    project.write("data/ref.fa", "new")
+    assert sorted(project.run().ran) == ["all", "found.txt", "size.txt"]
+    assert project.read("all") == "new\n"
+
+
+@pytest.mark.parametrize("folder", ["data", "data/"])
+def test_a_folder_that_only_a_config_file_names_counts_for_a_script_that_lists_it(project, tool, folder):
+    project.write("run.json", f'{{"raw": "{folder}", "depth": 3}}')
+    project.write("run.py", "import json, os, sys; print(len(os.listdir(json.load(open(sys.argv[1]))['raw'])))")
+    project.workflow('file("out", [], "python3 run.py run.json > {output}")')
+    project.run()
+    project.write("data/more.fa", "")
+    project.run()
+    assert project.read("out") == "4\n"
+
+
+@pytest.mark.parametrize("settings", ["CONFIG", 'json.load(open("run.json"))'])
+def test_an_action_depends_on_the_setting_that_it_gives_to_compiled_code(project, tool, settings):
+    project.write("run.json", '{"paths": {"ref": "data/ref.fa", "other": "data/other.fa"}}')
+    project.workflow(f"""
+        import ctypes, json, os
+        CONFIG = json.load(open("run.json"))
+        @file("out")
+        def read(t):
+            descriptor = ctypes.CDLL(None).open({settings}["paths"]["ref"].encode(), 0)
+            open(t.output, "wb").write(os.read(descriptor, 10))
+    """)
+    project.run()
+    project.write("data/other.fa", "new")
+    assert project.run().ran == []
     project.write("data/ref.fa", "new")
     project.run()
-    assert project.read("a.vcf") == project.read("b.vcf") == "new"
+    assert project.read("out") == "new"
+
+
+@pytest.mark.parametrize("is_made", [False, True], ids=["sources", "outputs"])
+@pytest.mark.parametrize("reader", ["./any.sh sheet.csv", "./computed.sh"])
+def test_many_tasks_that_may_read_many_files_share_one_record_of_them(project, reader, is_made):
+    project.write("any.sh", 'cat "$(tail -1 "$1")"')
+    project.write("computed.sh", 'cat "parts/$(expr 1000 - 1).txt"')
+    for name in ("any.sh", "computed.sh"):
+        (project / name).chmod(0o755)
+    project.write("sheet.csv", "".join(f"parts/{n}.txt\n" for n in range(1000)))
+    folder = "raw" if is_made else "parts"
+    for n in range(1000):
+        project.write(f"{folder}/{n}.txt", "old")
+    project.workflow(f"""
+        parts = [file(f"parts/{{n}}.txt", f"raw/{{n}}.txt", "cp {{input}} {{output}}") for n in range({is_made} * 1000)]
+        rule("out/{{id}}", [], "{reader} > {{output}}")
+        task("default", [f"out/s{{n}}" for n in range(110)] + parts)
+    """)
+    project.run()
+    assert (project / ".pwflow/journal").stat().st_size < 1_500_000  # a list for each task would take 7 MB
+    for text in ("new", "newer"):
+        assert project.run().ran == []
+        project.write(f"{folder}/999.txt", text)
+        assert len((run := project.run()).ran) == 110 + is_made
+        assert "checked again" not in run.err
+        assert project.read("out/s0") == project.read("out/s109") == text
+    assert "parts/999.txt" in project.run("--how", "out/s0", "--json").out
 
 
 @pytest.mark.parametrize("build", ["make -s -C src", "make -s --directory=src", "(cd src && make -s)"])

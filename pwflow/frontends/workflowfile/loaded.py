@@ -133,7 +133,7 @@ class LoadedWorkflow:
         if not (part and task.has_action):
             return
         named = mentions.of(task)
-        for key in sorted(named.files.difference(named.written, task.reads, task.makes)):
+        for key in sorted(named.files.difference(named.written, task.reads, task.makes, mentions.listed.paths)):
             own = key_of(part.locate(key), self.plan.root)
             are_both_there = own != key and all(os.path.isfile(each) or mentions.is_made(each) for each in (key, own))
             if are_both_there and not mentions.is_untracked(task, key):

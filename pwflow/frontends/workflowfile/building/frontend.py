@@ -414,7 +414,7 @@ class WorkflowFrontEnd:
     def _note_made(self, task: Task, outputs: list[Output], remote_host: str, is_alone: bool) -> None:
         mentions = self._freshness.mentions
         for key in task.makes:
-            if mentions.scanner.patterns or key in mentions.scanner.looked_at:
+            if mentions.scanner.patterns or key in mentions.scanner.looked_at or key in mentions.listed.looked_at:
                 mentions.forget(key)
         if self._temp_links:
             self._temp_links.note(task, outputs, is_from_other_host=bool(remote_host))
@@ -605,4 +605,5 @@ def _basis(loaded: LoadedWorkflow, task: Task) -> str:
         inputs = cache.stored_inputs(task.reads)
     else:
         inputs = [(key, cache.state(key)[:3]) for key in task.reads]
+    inputs = inputs + loaded.freshness.undeclared.store_lists(task, loaded.freshness.mentions.of(task).lists)
     return digest(f"{recipes.action(task)}{sorted(recipes.settings(task).items())}{task.makes}{inputs}")

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import chain
 from stat import S_ISREG
 from time import monotonic, time_ns
@@ -74,6 +75,8 @@ class Reading:
         self.snapshot = self._watch.snapshot([*declared, *files, *self._modules])
         # The sources are read now, so that an edit made while the task runs cannot pass for what it read.
         cache.read_sources(task.reads)
+        if named.lists:
+            undeclared.store_lists(task, named.lists)
         recorded = {entry[0]: entry for entry in undeclared.recorded(record).files} if files else {}
         for key, status in self.snapshot.items():
             if status and key not in self._modules and cache.is_source(key):
@@ -168,7 +171,7 @@ class Reading:
         variables = {*named.variables, *filter(affects_result, result.get("variables", ()))}
         return (
             written,
-            undeclared.store(task, files, named.globs.union(globs), variables),
+            undeclared.store(task, files, named.globs.union(globs), variables, named.lists),
             list(dict.fromkeys(disturbed)),
         )
 
@@ -427,13 +430,19 @@ def _distrust_readers(loaded: LoadedWorkflow, watch: InputWatch, freshness: Fres
     """Mark the records of tasks that ran on a directory or a long list of inputs which has been edited meanwhile."""
     now, directories = freshness.stat_cache, loaded.stat_cache.directories
     by_list: PerList[list[str]] = PerList()
+    undeclared = loaded.freshness.undeclared
+    edited_in = cache(
+        lambda keys: [key for key in keys if watch.was_edited(key, now) and not undeclared.is_written(key)]
+    )
     for task in chain(loaded.freshness.remade, loaded.freshness.revived - loaded.freshness.remade):
-        if not (directories or len(task.reads) > LONG_LIST) or task.role is not FILE:
+        lists = undeclared.lists_of.get(task, ())
+        if not (directories or lists or len(task.reads) > LONG_LIST) or task.role is not FILE:
             continue
         if len(task.reads) <= LONG_LIST:
             edited = [key for key in task.reads if key in directories and watch.was_edited(key, now)]
         else:
             each = by_list.each(task.reads, lambda reads: [key for key in reads if watch.was_edited(key, now)])
             edited = next(filter(None, each), [])
+        edited = edited or [key for keys in lists for key in edited_in(keys) if undeclared.counts(task, key)]
         if edited and (record := loaded.records.success(task.makes)):
             freshness.record_disturbed(record, edited[:1])

@@ -227,7 +227,7 @@ class CacheLookup:
         """Whether an entry takes account of all that the task's text names here."""
         freshness = self._loaded.freshness
         named = freshness.mentions.of(task)
-        files = set(freshness.undeclared.files(task, named)).union(self._seen[task].outside)
+        files = {*freshness.undeclared.all_files(task, named), *self._seen[task].outside}
         return not any(map(freshness.stat_cache.token_if_any, files.difference(uses.files, uses.ignored)))
 
     def has_leads(self, task: Task) -> bool:

@@ -212,7 +212,8 @@ class CachedResults:
         freshness, root = self._loaded.freshness, self._loaded.plan.root
         named, recorded = freshness.mentions.of(task), freshness.undeclared.recorded(record)
         opened = [entry[0] for entry in recorded.files] + [key_of(path, root) for path in result.get("opened", ())]
-        files = set(freshness.undeclared.files(task, named, opened))
+        opened += [key for keys in freshness.undeclared.lists_of.get(task, ()) for key in keys]
+        files = set(freshness.undeclared.all_files(task, named, opened))
         # A lookup notices by itself that a file which the task's text names has appeared. It would miss any other.
         if {*recorded.absent}.difference(map(concealed, named.files)):
             raise Uncacheable

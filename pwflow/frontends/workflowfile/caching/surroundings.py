@@ -10,7 +10,6 @@ from __future__ import annotations
 import glob
 import os
 import re
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
@@ -19,13 +18,13 @@ from typing import NamedTuple
 
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import INPUT, LEAD, ProjectFiles, language_of_suffix
-from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
+from pwflow.frontends.workflowfile.discovery.scanner import References, text_of
 from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG, Mentions
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
 from pwflow.frontends.workflowfile.python.source import Sources
 from pwflow.model.paths import addresses, key_of, parents_of
-from pwflow.remote.finding import is_set_aside
+from pwflow.remote.finding import is_set_aside, starting_with
 
 _OF_THE_KERNEL = re.compile(r"/(proc|sys|dev)(?!/shm/)(/|$)")
 is_system_path = re.compile(r"/(proc|sys|dev(?!/shm/)|etc|s?bin|lib\w*|usr(?!/local/|/share/doc/))(/|$)").match
@@ -71,8 +70,7 @@ class Surroundings:
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
         self._plan = loaded.plan
-        self._mentions = mentions = Mentions(loaded.plan, loaded.records, loaded.recipes)
-        mentions.scanner = Scanner(loaded.plan.root, mentions.output_at, _AllFiles)
+        self._mentions = Mentions(loaded.plan, loaded.records, loaded.recipes, _AllFiles)
         self._sources = Sources()
         self._finds_home: dict[int, bool] = {}
         self._scratch = {"/", "/tmp", "/var/tmp", "/scratch", os.path.normpath(os.environ.get("TMPDIR") or "/")}
@@ -80,7 +78,6 @@ class Surroundings:
         self._names = cache(lambda folder: set(self._listing(folder)))
         self._loose_files = cache(self._find_loose_files)
         self._outputs_behind = cache(self._find_outputs)
-        self._outputs: list[str] = []
         self._tasks_seen = 0
 
     def named(self, task: Task, commands: list[str | list[str]] | None = None) -> References:
@@ -89,7 +86,8 @@ class Surroundings:
     def outside(self, task: Task, named: References) -> list[str]:
         """The absolute paths that the task may read undeclared, whether or not they exist."""
         mentions = self._mentions
-        paths = {key for key in named.files - named.written if key.startswith("/") and not _OF_THE_KERNEL.match(key)}
+        files = named.files.union(*named.lists) - named.written
+        paths = {key for key in files if key.startswith("/") and not _OF_THE_KERNEL.match(key)}
         paths.difference_update(task.reads if paths else ())
         return [path for path in sorted(paths) if not (mentions.is_made(path) or mentions.is_untracked(task, path))]
 
@@ -131,7 +129,6 @@ class Surroundings:
     def behind(self, task: Task, named: References, leads: Iterable[Sequence[str]], is_partial: bool = False) -> Guess:
         if self._tasks_seen < len(self._plan.tasks):
             self._tasks_seen = len(self._plan.tasks)
-            self._outputs = sorted(key for each in self._plan.tasks if each.role is FILE for key in each.makes)
             self._outputs_behind.cache_clear()
         own = {*task.reads, *task.makes}
         found: set[str] = set()
@@ -219,7 +216,7 @@ class Surroundings:
                 paths = (f"{at}/{each}" for at, _, names in os.walk(lead) for each in names)
                 found += islice(paths, _MOST_FILES)
             elif folder and folder not in watched and _is_newer(folder, since):
-                found += [f"{folder}/{each}" for each in _starting_with(_listing(folder), name)]
+                found += [f"{folder}/{each}" for each in starting_with(_listing(folder), name)]
         is_written = self._loaded.freshness.undeclared.is_written
         new = [path for path in found if not any(map(self._is_output, [path, *parents_of(path)]))]
         new = [path for path in new if _is_newer(path, since) and not re.search(NAMED_LIKE_LOG + r"|/\.pwflow", path)]
@@ -228,10 +225,10 @@ class Surroundings:
     def _find_outputs(self, lead: str, joints: str) -> frozenset[str]:
         """The plan's outputs that a lead stands for, or lies in."""
         if _IS_PATTERN(lead):
-            fixed = _starting_with(self._outputs, re.split(r"[*?[]", lead)[0])
+            fixed = self._plan.outputs_from(re.split(r"[*?[]", lead)[0])
             keys = [key for key in fixed if fnmatchcase(key, lead) or fnmatchcase(key, lead + "/*")]
         else:
-            keys = [key for joint in joints for key in _starting_with(self._outputs, lead + joint)]
+            keys = [key for joint in joints for key in self._plan.outputs_from(lead + joint)]
         return frozenset([*keys, *filter(self._is_output, [lead, *parents_of(lead)])])
 
     def _is_output(self, key: str) -> bool:
@@ -248,7 +245,7 @@ class Surroundings:
             pending = list(islice(glob.iglob(lead), _MOST_WALKED + 1))
         else:
             names = self._listing(folder)
-            longer = [each for joint in joints.strip("/") for each in _starting_with(names, name + joint)]
+            longer = [each for joint in joints.strip("/") for each in starting_with(names, name + joint)]
             pending = [lead] * (joints != ".") + [os.path.join(folder, each) for each in longer]
         found, is_written = [], self._loaded.freshness.undeclared.is_written
         for path in pending:  # the list grows meanwhile
@@ -276,11 +273,6 @@ def _is_newer(path: str, since: int) -> bool:
         return os.stat(path).st_mtime_ns > since
     except OSError:
         return False
-
-
-def _starting_with(names: list[str], start: str) -> list[str]:
-    """Those of the sorted `names` that have this start."""
-    return names[bisect_left(names, start) : bisect_left(names, start + "\U0010ffff")]
 
 
 def _with_inputs(task: Task, names: Iterable[str]) -> set[str]:

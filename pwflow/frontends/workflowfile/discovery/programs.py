@@ -48,8 +48,9 @@ _COMPILER = re.compile(
 )
 _SOURCE_ENDINGS = "[cCfFhH] [ch]pp [ch]xx c[cu] [fF][09][0-9] tex bib mk".split()
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
-_FOLDER_TO_FILL = r"-o|--?(?:out|log|dest|save|tmp|temp|work|cache|scratch).*"
-is_settings_file = re.compile(r"\.(?:ya?ml|toml|ini|cfg|conf|opts?|py|sh|R)$").search
+FOLDER_TO_FILL = r"-o|--?(?:out|log|dest|save|tmp|temp|work|cache|scratch).*"
+SETTINGS_ENDINGS = "ya?ml|toml|ini|cfg|conf|opts?"
+is_settings_file = re.compile(rf"\.(?:{SETTINGS_ENDINGS}|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # For each language: the options that give it code in place of a file, and those that take another value.
 _OPTIONS = {
@@ -186,7 +187,7 @@ def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
     for previous, word in pairwise(["", *arguments]):
         option, _, path = word.rpartition("=")
         key = process.pattern_key(path)
-        if key and key.strip("./") and not re.fullmatch(_FOLDER_TO_FILL, option or previous):
+        if key and key.strip("./") and not re.fullmatch(FOLDER_TO_FILL, option or previous):
             if os.path.isdir(process.disk.path(key)) or has_stand_in(key):
                 guessed = {glob.escape(key) + tail for tail in found.in_any_folder} - found.globs
                 found.globs |= guessed

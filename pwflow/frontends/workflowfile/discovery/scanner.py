@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import product, starmap
@@ -17,6 +17,7 @@ from pwflow.frontends.workflowfile.commands.command import split_redirected, spl
 from pwflow.frontends.workflowfile.discovery import programs
 from pwflow.frontends.workflowfile.discovery.process import (
     COMPILED,
+    MOST_VALUES,
     UNKNOWN,
     Findings,
     Invocation,
@@ -35,6 +36,8 @@ _MOST_STEPS = 20_000
 _APPENDING = re.compile(r"""[,=(]\s*["'](?:a[bt+]*|>>)["']|append\s*=\s*T|(?i:sqlite)|FileHandler|basicConfig""")
 _LONGEST_NOTEBOOK = 2**27
 
+Keys = frozenset[str]
+
 
 class References(NamedTuple):
     """What one command, value or script refers to."""
@@ -51,6 +54,8 @@ class References(NamedTuple):
     circumstances: frozenset[str] = frozenset()  # the keys that it tests for, and `$USER` and the like
     guessed: frozenset[tuple[str, str]] = frozenset()  # folders that a script is given, each with one of `globs`
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
+    in_any_folder: frozenset[str] = frozenset()  # the ends of globs for what it reads in a folder that it is told of
+    lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
 
 
 _NOTHING = References(frozenset(), frozenset(), frozenset())
@@ -129,6 +134,7 @@ class Scanner:
             frozenset(found.circumstances),
             frozenset(found.guessed),
             frozenset(found.computed - found.filled),
+            frozenset(found.in_any_folder),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 
@@ -152,9 +158,22 @@ def text_of(action: object, sources: Sources) -> str:
                 value = function.__globals__.get(name)
                 if isinstance(value, str | PathLike):
                     constants.append(f"{name} = {fspath(value)[:4096]!r}")
+                elif isinstance(value, dict):
+                    constants += [f"use({path!r})" for path in _settings_used(value, body)]
                 elif isinstance(value, FunctionType) and value.__code__.co_filename == function.__code__.co_filename:
                     pending.append(value)
     return "\n".join(constants + bodies)
+
+
+def _settings_used(settings: dict[object, object], code: str, depth: int = 4) -> Iterator[str]:
+    """The strings in a dict, such as a loaded config file, under the keys that the code spells out."""
+    for name in dict.fromkeys(re.findall(r"'([\w.-]+)'", code)) if depth else ():
+        value = dict.get(settings, name)
+        for each in value[:MOST_VALUES] if isinstance(value, list) else [value]:
+            if isinstance(each, str | PathLike):
+                yield str(fspath(each))[:4096]
+            elif isinstance(each, dict):
+                yield from _settings_used(each, code, depth - 1)
 
 
 @cache

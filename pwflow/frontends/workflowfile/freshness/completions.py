@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from fnmatch import fnmatchcase
 from itertools import islice, product
 
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import language_of_suffix
+from pwflow.frontends.workflowfile.discovery.scanner import Keys
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.remote.finding import Listings
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
-_FEW, _MOST_PAIRS = 100, 100_000
-"""A pattern is dropped if it fits over `_FEW` files and tasks times files exceed `_MOST_PAIRS`, to bound the cost."""
 
 
 class Completions:
@@ -30,9 +30,10 @@ class Completions:
         self._is_there = is_there
         self._is_made = is_made
         self._listings = Listings()
-        self._too_wide: set[tuple[str, object]] = set()
+        self._long: dict[str, dict[object, Keys]] = {}
+        """What `_fitting` gave for the patterns that many files fit, so that their readers share it."""
 
-    def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> set[str]:
+    def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> set[Keys]:
         """`patterns` have a `*` for each computed part."""
         wildcards = [*(task.wildcards or {}).values()]
         paths = [*task.reads[:4], *task.makes[:4]]
@@ -43,27 +44,35 @@ class Completions:
             word for word in (*params, *paths, *stems, *arguments) if _WORD.fullmatch(word) and not word.isdigit()
         ]
         words = [*dict.fromkeys(wildcards + others)]
-        found: set[str] = set()
+        found: set[Keys] = set()
         for pattern in patterns:
-            keys = [key for key in _filled(pattern, words) if self._is_there(key)]
+            keys = frozenset(filter(self._is_there, _filled(pattern, words)))
             if not keys and pattern[0] != "*":
-                keys = self._fitting(pattern, task.declaration.site)
-                keys += _filled(pattern, wildcards)  # the task's own file may yet appear
-            found.update(keys)
+                keys = frozenset(_filled(pattern, wildcards))  # the task's own file may yet appear
+                for line, fitting in self._fitting(pattern).items():
+                    # A Python action reports the outputs that it opens, and need not wait for all that fit.
+                    if line is None or not (line is task.declaration.site or callable(task.declaration.run)):
+                        found.add(fitting)
+            found.add(keys)
         return found
 
-    @cached_property
-    def _tasks_by_line(self) -> Counter[object]:
-        return Counter(task.declaration.site for task in self._plan.tasks)
-
-    def _fitting(self, pattern: str, line: object) -> list[str]:
-        keys = [] if (pattern, line) in self._too_wide else self._listings.glob(pattern)
-        if len(keys) > _FEW and (tasks := self._tasks_by_line[line]) > 1 and tasks * len(keys) > _MOST_PAIRS:
-            self._too_wide.add((pattern, line))
-            return []
-        if pattern.endswith("*"):  # a script that opens a file beside itself does not mean the other scripts
-            keys = [key for key in keys if not language_of_suffix(key)]
-        return [key for key in keys if os.path.isfile(key) and not self._is_made(key)]
+    def _fitting(self, pattern: str) -> dict[object, Keys]:
+        """The files that fit, by the line of the workflow that makes them. The sources are under None."""
+        if pattern in self._long:
+            return self._long[pattern]
+        planned = self._plan.outputs_from(pattern.partition("*")[0])
+        keys = {key for key in planned if fnmatchcase(key, pattern) and key.count("/") == pattern.count("/")}
+        keys.update(filter(os.path.isfile, self._listings.glob(pattern)))
+        by_line: dict[object, list[str]] = defaultdict(list)
+        for key in keys:
+            maker = self._plan.producers.get(key)
+            # A script that opens a file beside itself does not mean the other scripts.
+            if pattern.endswith("*") and language_of_suffix(key):
+                continue
+            if key in maker.makes and key not in maker.temps if maker else not self._is_made(key):
+                by_line[maker and maker.declaration.site].append(key)
+        found = {line: frozenset(some) for line, some in by_line.items()}
+        return self._long.setdefault(pattern, found) if len(keys) > LONG_LIST else found
 
 
 def _filled(pattern: str, words: Sequence[str]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from copy import copy
 from fnmatch import fnmatchcase
@@ -19,8 +20,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_path, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
-from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation
-from pwflow.frontends.workflowfile.discovery.scanner import References, Scanner, text_of
+from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles
+from pwflow.frontends.workflowfile.discovery.scanner import Keys, References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.completions import Completions
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -43,10 +44,13 @@ NOTHING = References(frozenset(), frozenset(), frozenset())
 _WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _MOST_VALUES = 10_000
 _MOST_CACHED = 10_000
+_FEW, _MOST_PAIRS = 100, 100_000
+"""A guess of over `_FEW` files goes into `References.lists` if its tasks times its files exceed `_MOST_PAIRS`."""
 
 
 def names_nothing(named: References) -> bool:
-    return not (named.files or named.written or named.variables or named.globs or named.appended or named.computed)
+    others = named.written or named.variables or named.globs or named.appended
+    return not (named.files or others or named.computed or named.lists)
 
 
 class _RulePattern(NamedTuple):
@@ -61,12 +65,12 @@ class _RulePattern(NamedTuple):
 class Mentions:
     """What the text of each task names."""
 
-    def __init__(self, plan: Plan, records: Records, recipes: Recipes) -> None:
+    def __init__(self, plan: Plan, records: Records, recipes: Recipes, disk: type[ProjectFiles] = ProjectFiles) -> None:
         self._records = records
         self._plan = plan
         self._recipes = recipes
         self._templates = recipes.templates
-        self.scanner = Scanner(plan.root, self.output_at)
+        self.scanner = Scanner(plan.root, self.output_at, disk)
         self.modules = ProjectModules(plan.root, recipes)
         self.plain_rules: set[Declaration] = set()
         """The declarations whose command is known to name nothing, whatever a task's wildcards are."""
@@ -75,7 +79,10 @@ class Mentions:
         self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
         self._completions = Completions(plan, self._is_there, self.is_made)
-        self._listed = ListedFiles(plan, self.scanner.disk, self.is_made)
+        self.listed = ListedFiles(plan, records, self.scanner.disk, self.is_made, self._in_own_text, self._code_of)
+        self._tasks_by_line: Counter[object] = Counter()
+        self._tasks_counted = 0
+        self._action_texts: dict[int, str] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
         self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
@@ -83,10 +90,14 @@ class Mentions:
         """For an output, the other paths by which tasks name it."""
         self.changes_status = False
         """Whether a task of this run sets modes or makes hard links, either of which moves a file's ctime."""
-        self.comes_before: dict[str, set[str]] = {}
-        """For a task, the tasks that name its output although it depends on them. They cannot be reading it."""
+        self.comes_before: dict[str | Keys, set[str]] = {}
+        """For a task or a list, the tasks that name its outputs but cannot read them, since it depends on them."""
 
     def of(self, task: Task) -> References:
+        named, is_action = self._in_own_text(task), callable(task.declaration.run)
+        return self._with_listed(task, named, is_action) if named.is_opaque else named
+
+    def _in_own_text(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
         runs = named.runs
         if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
@@ -102,20 +113,37 @@ class Mentions:
             named = named._replace(globs=named.globs.difference(beside).union(filled))
         if named.computed:
             params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
-            named = named._replace(files=named.files | self._completions.of(task, [*params], named.computed))
+            named = self._with_guesses(task, named, self._completions.of(task, [*params], named.computed))
         if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
             named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
-        # A Python action reports what it opens, so nothing need be guessed for it.
-        return self._with_listed(task, named) if named.is_opaque and not callable(task.declaration.run) else named
-
-    def _with_listed(self, task: Task, named: References) -> References:
-        """Add the sources that the task's config files name, and what the scripts among those name in turn."""
-        declared = task.reads if len(task.reads) <= LONG_LIST else ()
-        if listed := self._listed.of(task, (*named.files, *declared)):
-            scripts = self._in_scripts((), listed) or NOTHING
-            return self._join([named._replace(files=named.files | listed), scripts])
         return named
+
+    def _with_listed(self, task: Task, named: References, is_observed: bool) -> References:
+        """Add the files that the task's config files name, and what the scripts among those name in turn."""
+        guesses, of_other_samples, globs = self.listed.of(task, named, is_observed)
+        if not (guesses or globs):
+            return named
+        named = named._replace(globs=named.globs | globs, lists=named.lists | of_other_samples)
+        scripts = [self._long_lists.get(keys, partial(self._in_scripts, ())) for keys in guesses]
+        return self._with_guesses(task, self._join([named, *filter(None, scripts)]), guesses)
+
+    def _with_guesses(self, task: Task, named: References, guesses: set[Keys]) -> References:
+        shared = {keys for keys in guesses if len(keys) > _FEW and self._is_costly(task, keys)}
+        return named._replace(files=named.files.union(*guesses - shared), lists=named.lists | shared)
+
+    def _is_costly(self, task: Task, keys: Keys) -> bool:
+        """Whether it would take long to look at these files around each attempt of the tasks of this one's line."""
+        self._tasks_by_line.update(each.declaration.site for each in self._plan.tasks[self._tasks_counted :])
+        self._tasks_counted = len(self._plan.tasks)
+        tasks = self._tasks_by_line[task.declaration.site]
+        return tasks > 1 and tasks * len(keys) > _MOST_PAIRS
+
+    def _code_of(self, task: Task) -> str:
+        run = task.declaration.run
+        if callable(run) and id(run) not in self._action_texts:
+            self._action_texts[id(run)] = text_of(run, self._sources)
+        return self._action_texts[id(run)] if callable(run) else run or ""
 
     def _in_scripts(self, runs: Iterable[Invocation], keys: Iterable[str]) -> References | None:
         found = [script for key in keys if any(script := self.scanner.script(key, runs))]
@@ -128,12 +156,12 @@ class Mentions:
         """What a Python action names, together with the commands that it has run."""
         env = filled_env(task)
         found = self._join([self.scanner.command(command, env) for command in commands])
-        return self._join([self.of(task), self._with_listed(task, found) if found.is_opaque else found])
+        return self._join([self.of(task), self._with_listed(task, found, False) if found.is_opaque else found])
 
     def forget(self, key: str) -> None:
         """Call when a file has been made or edited. If it is a script, it may name other files now."""
+        self.listed.forget(key)
         if self.scanner.forget(key):
-            self._listed.forget(key)
             self._by_text.clear()
             self._by_rule.clear()
             self.plain_rules.clear()
@@ -213,7 +241,7 @@ class Mentions:
         except ValueError:
             return None
         texts = (*env.values(), *strings_in(params))
-        code = text_of(run, self._sources) if callable(run) else ""
+        code = self._code_of(task) if callable(run) else ""
         if isinstance(run, ScriptCommand):
             from pwflow.frontends.workflowfile.commands.scripts import told
 
@@ -255,7 +283,7 @@ class Mentions:
         if not parts:
             return NOTHING
         files, written, variables, globs, changes_status, runs, appended, *rest = zip(*parts, strict=True)
-        is_opaque, appends_unseen, circumstances, guessed, computed = rest
+        is_opaque, appends_unseen, circumstances, *others = rest
         joint = References(
             frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
@@ -267,8 +295,7 @@ class Mentions:
             any(is_opaque),
             any(appends_unseen),
             frozenset(name for names in circumstances for name in names if name != INPUT and OUTPUT not in name),
-            frozenset().union(*guessed),
-            frozenset().union(*computed),
+            *[frozenset().union(*sets) for sets in others],
         )
         self.writes.expected |= joint.written
         self.writes.logs |= joint.appended

@@ -3,7 +3,10 @@
 A success refers to a shared value, `{"files": [...], "links": {...}, "globs": {...}, "variables": {...}}`, since most
 tasks of a rule have the same. That value has the key "made" first if another task makes one of the files, and the
 reader then waits for that task. Its "absent" has, as digests, the missing files whose names may be secrets, and with a
-final slash the missing starts of such globs.
+final slash the missing starts of such globs. Its "listed" has likewise the missing files that a config file names.
+
+Its "lists" refers to more such values, one for each of `References.lists`. They are stored, and compared with the disk,
+once in a pass for all their readers.
 """
 
 from __future__ import annotations
@@ -13,20 +16,21 @@ import os
 import re
 from collections.abc import Collection, Iterable
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from pwflow.config.settings import SETTINGS_FILES
 from pwflow.frontends.workflowfile.commands.filling import filled_env
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.declaring.declaration import COMMAND_LINE, LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
-from pwflow.frontends.workflowfile.discovery.scanner import References
+from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import Task
-from pwflow.model.paths import key_of, parents_of
-from pwflow.remote.files.stamps import digest
+from pwflow.frontends.workflowfile.planning.task import GROUP, Task, without_files
+from pwflow.model.paths import key_of, parents_of, show_some
+from pwflow.remote.files.stamps import digest, last_written
 from pwflow.remote.finding import Listings, is_set_aside
 from pwflow.state.records import Input, Records, Success
 
@@ -41,9 +45,12 @@ class Recorded(NamedTuple):
     """The paths by which the task named other tasks' outputs through links, each with the output."""
     absent: list[str]
     """Missing files, as `concealed` spells them. One that has appeared is among `files` instead."""
+    listed: list[str]
+    """The same for those that a config file names. It may name results, so they do not count once a task makes them."""
+    lists: list[str]
 
 
-_NOTHING = Recorded([], {}, {}, {}, [])
+_NOTHING = Recorded([], {}, {}, {}, [], [], [])
 _FROM_FIRST_WILDCARD = re.compile(r"(?s)/?[^/]*[*?[].*")
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
 _SLACK = 2  # seconds, for file systems with coarse times
@@ -78,7 +85,16 @@ class Undeclared:
         self._names_in = cache(_names_by_digest)
         self._tokens: dict[str, tuple[int, str]] = {}
         """By reference, each with the generation of the stat cache for which it holds."""
-        self._awaited: set[tuple[Task, str]] = set()
+        self._awaited: set[tuple[Task, str | Keys]] = set()
+        self._stored_lists: dict[Keys, str] = {}
+        self._list_tokens: dict[str, str] = {}
+        self._keys_in = cache(lambda reference: frozenset(entry[0] for entry in self._load(reference).files))
+        self._changes_in = cache(self._compare_list)
+        self._group_for = cache(self._group_of_makers)
+        self._tracked = cache(_without_untracked)
+        self._newest_in = cache(lambda keys: max(filter(self._is_plain_source, keys), key=last_written, default=""))
+        self.lists_of: dict[Task, list[Keys]] = {}
+        """The lists with which tasks have been recorded in this pass."""
 
     def recorded(self, record: Success | None) -> Recorded:
         return self._load(record.undeclared) if record and record.undeclared else _NOTHING
@@ -94,9 +110,11 @@ class Undeclared:
                     globs[key] = digest(str([]))
                 else:
                     files.append([key, *ABSENT])
-            self._recorded[reference] = Recorded(
-                files, globs, value.get("variables", {}), value.get("links", {}), absent
-            )
+            found = {path: self._find(path) for path in value.get("listed", ())}
+            files += [[key, *ABSENT] for key in found.values() if key and not self._records.knows(key)]
+            listed = [path for path, key in found.items() if not key]
+            variables, links, lists = value.get("variables", {}), value.get("links", {}), value.get("lists", [])
+            self._recorded[reference] = Recorded(files, globs, variables, links, absent, listed, lists)
         return self._recorded[reference]
 
     def _find(self, concealed_path: str) -> str | None:
@@ -111,9 +129,10 @@ class Undeclared:
         """Text that changes whenever anything that the reference lists may have."""
         generation, token = self._tokens.get(reference, (-1, ""))
         if generation != self._stat_cache.generation:
-            files, globs, variables, links, _ = self._load(reference)
+            files, globs, variables, links, *_, lists = self._load(reference)
             parts = [self._stat_cache.token_if_any(entry[0]) for entry in files]
             parts += [self._plan.locations.chain(link)[-1] for link in links]
+            parts += [self._list_tokens.get(to) or self._list_tokens.setdefault(to, self.token(to)) for to in lists]
             token = digest(str([reference, parts, [*map(self._matches, globs)], [*map(self.value, variables)]]))
             self._tokens[reference] = self._stat_cache.generation, token
         return token
@@ -158,7 +177,7 @@ class Undeclared:
         """Whether tasks write this file without declaring it, and nobody has edited it since."""
         return self._mentions.writes.explains(key)
 
-    def _counts(self, task: Task, key: str) -> bool:
+    def counts(self, task: Task, key: str) -> bool:
         producer = self._plan.producers.get(key)
         if producer is task or self._mentions.is_untracked(task, key):
             return False
@@ -177,24 +196,61 @@ class Undeclared:
             if len(task.reads) <= LONG_LIST:  # a declared directory covers the files in it
                 inside = tuple(key + "/" for key in (*task.reads, *task.makes))
                 keys = {key for key in keys if not key.startswith(inside)}
-        return [key for key in sorted(keys) if self._counts(task, key)]
+        return [key for key in sorted(keys) if self.counts(task, key)]
 
-    def only_values(self, task: Task, keys: Iterable[str], variables: Iterable[str]) -> set[str]:
-        """The keys that name no file and come from the value of a variable or a param. They must not be stored."""
+    def all_files(self, task: Task, named: References, opened: Iterable[str] = ()) -> list[str]:
+        """`files`, with those in the task's lists."""
+        return self.files(task, named, chain(opened, *self._lists(task, named.lists)))
+
+    def _lists(self, task: Task, lists: Iterable[Keys]) -> list[Keys]:
+        """Without what the task leaves out, and without the outputs that are made after it."""
+        untracked, comes_before = task.declaration.properties.untracked, self._mentions.comes_before
+        lists = [self._tracked(keys, untracked, self._plan.root) for keys in lists] if untracked else lists
+        return [keys for keys in lists if keys and task.name not in comes_before.get(keys, ())]
+
+    def store_lists(self, task: Task, lists: Iterable[Keys]) -> list[str]:
+        """Returns their references. Each list is stored as it is at the first call, so call before the task starts."""
+        lists = self._lists(task, lists)
+        for keys in lists:
+            if keys not in self._stored_lists:
+                missing = self._missing_listed(keys)
+                value: dict[str, Any] = {"made": True} if self._group_for(keys) else {}
+                value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in sorted(keys - missing)]
+                value["listed"] = sorted(map(concealed, missing))
+                self._stored_lists[keys] = reference = self._records.share(value)
+                self._list_tokens[reference] = self.token(reference)
+        if lists:
+            self.lists_of[task] = lists
+        return sorted({self._stored_lists[keys] for keys in lists})
+
+    def _missing_listed(self, keys: Iterable[str]) -> set[str]:
+        return set(filter(self._names_no_file, self._mentions.listed.paths.intersection(keys)))
+
+    def _names_no_file(self, key: str) -> bool:
+        is_known = os.path.lexists(key) or self._mentions.is_made(key) or self._records.knows(key)
+        return not is_known and self._is_absent(key)
+
+    def only_values(self, task: Task, keys: Collection[str], variables: Iterable[str]) -> set[str]:
+        """The keys that name no file and come from a variable, a param or a config file. They must not be stored."""
         properties = task.declaration.properties
         values = [*filter(None, map(os.environ.get, variables)), *self._recipes.credentials(task)]
         values += filled_env(task).values() if properties.env else ()
         values += strings_in(self._recipes.params(task)) if properties.params else ()
-        return {
+        return self._missing_listed(keys) | {
             key
             for key in (keys if values else ())
             if any(os.path.basename(key) in text or (len(text) >= _SHORTEST_VALUE and text in key) for text in values)
-            if not (os.path.lexists(key) or self._mentions.is_made(key) or self._records.knows(key))
-            if self._is_absent(key)
+            if self._names_no_file(key)
         }
 
     def store(
-        self, task: Task, files: list[str], globs: Iterable[str], variables: Collection[str], absent: Iterable[str] = ()
+        self,
+        task: Task,
+        files: list[str],
+        globs: Iterable[str],
+        variables: Collection[str],
+        lists: Iterable[Keys],
+        before: Recorded = _NOTHING,
     ) -> str:
         """Returns the reference for the task's record, which is empty if there is nothing to store."""
         writes = self._mentions.writes
@@ -204,13 +260,20 @@ class Undeclared:
         inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
         globs = [pattern for pattern in globs if not pattern.startswith(inside)]
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
+        if lists and (references := self.store_lists(task, lists)):
+            value["lists"] = references
         values = self.only_values(task, files, variables) if files else set()
+        listed = values & self._mentions.listed.paths
         # A glob matches nothing while its start is missing, and that start may be as secret as a file's name.
         starts = {pattern: _FROM_FIRST_WILDCARD.sub("", pattern) for pattern in globs}
-        hidden = self.only_values(task, filter(None, starts.values()), variables) if globs else set()
+        hidden = self.only_values(task, [*filter(None, starts.values())], variables) if globs else set()
         globs = [pattern for pattern in globs if starts[pattern] not in hidden]
-        if absent := sorted({*absent, *map(concealed, values), *(concealed(start) + "/" for start in hidden)}):
+        if absent := sorted(
+            {*before.absent, *map(concealed, values - listed), *(concealed(start) + "/" for start in hidden)}
+        ):
             value["absent"] = absent
+        if listed or before.listed:
+            value["listed"] = sorted({*before.listed, *map(concealed, listed)})
         if files := [key for key in files if key not in values]:
             value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in files]
             if links := {link: key for key in files for link in sorted(self._mentions.links.get(key, ()))}:
@@ -233,35 +296,29 @@ class Undeclared:
         before = self.recorded(record) if callable(task.declaration.run) else _NOTHING
         files = self.files(task, named, [entry[0] for entry in before.files])
         variables = {*named.variables, *before.variables}
-        return self.store(task, files, {*named.globs, *before.globs}, variables, before.absent)
+        lists = named.lists.union(map(self._keys_in, before.lists))
+        return self.store(task, files, {*named.globs, *before.globs}, variables, lists, before)
 
     def basis(self, task: Task) -> str:
         """A digest of the undeclared files and variables that the task's text names. Empty if it names none."""
         named = self._mentions.of(task)
-        files = [
-            (key, self._stat_cache.state_if_any(key)[2]) for key in self.files(task, named) if not self.is_written(key)
-        ]
+        keys = self.all_files(task, named)
+        files = [(key, self._stat_cache.state_if_any(key)[2]) for key in keys if not self.is_written(key)]
         values = [(name, self.value(name)) for name in sorted(named.variables) if self.counts_variable(task, name)]
         found = [pair for pair in files if pair[1]] + values
         return digest(str(found)) if found else ""
 
     def differences(self, task: Task, record: Success) -> tuple[list[str], list[str], list[str]]:
         """The files that have changed, those that will be remade, and the variables that have changed."""
-        files, globs, variables, links, _ = self.recorded(record)
-        changed, to_be_made = [], []
-        for entry in files:
-            key = entry[0]
-            if not self._counts(task, key) or key in task.reads:
-                continue
-            state = self._stat_cache.state_if_any(key, entry)
-            if state is TO_BE_MADE:
-                to_be_made.append(key)
-            elif state is ABSENT and any(map(self._records.knows, [key, *parents_of(key)])):
-                continue  # a temp, or the output of a task that this run does not need
-            elif state is ABSENT and entry[2] > self._mentions.writes.began:
-                continue  # it has come and gone within this run, so tasks made and removed it
-            elif self._stat_cache.has_changed(entry, state) and self._change_counts(task, key, state is ABSENT):
-                changed.append(key)
+        files, globs, variables, links, *_, lists = self.recorded(record)
+        changed, to_be_made = self._compare([e for e in files if self.counts(task, e[0]) and e[0] not in task.reads])
+        changed = [key for key in changed if self._change_counts(task, key)]
+        properties = task.declaration.properties
+        for reference in lists:
+            if task.name not in self._mentions.comes_before.get(self._keys_in(reference), ()):
+                for keys, more in zip((changed, to_be_made), self._changes_in(reference), strict=True):
+                    is_filtered = properties.untracked or properties.after or properties.checkpoint
+                    keys += [key for key in more if self.counts(task, key)] if is_filtered else more
         changed += [link for link, output in links.items() if output not in self._plan.locations.chain(link)]
         for pattern, matches in globs.items():
             if matches != self._matches(pattern) and not self._mentions.is_untracked(task, pattern):
@@ -269,13 +326,32 @@ class Undeclared:
         names = [name for name, value in variables.items() if value != self.value(name)]
         return changed, to_be_made, [name for name in names if self.counts_variable(task, name)]
 
-    def _change_counts(self, task: Task, key: str, is_gone: bool) -> bool:
+    def _compare(self, files: list[Input]) -> tuple[list[str], list[str]]:
+        changed, to_be_made = [], []
+        for entry in files:
+            key = entry[0]
+            state = self._stat_cache.state_if_any(key, entry)
+            if state is TO_BE_MADE:
+                to_be_made.append(key)
+            elif state is ABSENT and any(map(self._records.knows, [key, *parents_of(key)])):
+                continue  # a temp, or the output of a task that this run does not need
+            elif state is ABSENT and entry[2] > self._mentions.writes.began:
+                continue  # it has come and gone within this run, so tasks made and removed it
+            elif self._stat_cache.has_changed(entry, state):
+                changed.append(key)
+        return changed, to_be_made
+
+    def _compare_list(self, reference: str) -> tuple[list[str], list[str]]:
+        changed, to_be_made = self._compare(self._load(reference).files)
+        return [key for key in changed if not self.is_written(key)], to_be_made
+
+    def _change_counts(self, task: Task, key: str) -> bool:
         """An edit by hand counts. So does a new version of a side file that one of the task's own inputs came with."""
         writes = self._mentions.writes
         if not writes.explains(key):
             return True
         writers = writes.writers_of(key)
-        if is_gone or len(writers) != 1 or writes.is_log(key):
+        if self._is_absent(key) or len(writers) != 1 or writes.is_log(key):
             return False
         return any(dep.name in writers for dep in task.file_deps())
 
@@ -310,15 +386,23 @@ class Undeclared:
 
     def unrecorded(self, task: Task, record: Success | None) -> list[str]:
         """The sources that the task names, and of which its record says nothing."""
-        known = {entry[0] for entry in self.recorded(record).files}
-        files = self.files(task, self._mentions.of(task))
-        return [key for key in files if key not in known and os.path.isfile(key) and not self.is_written(key)]
+        named, recorded = self._mentions.of(task), self.recorded(record)
+        known = [{entry[0] for entry in recorded.files}, *map(self._keys_in, recorded.lists)]
+        files = self.files(task, named, filter(None, map(self._newest_in, self._lists(task, named.lists))))
+        return [key for key in files if not any(key in keys for keys in known) and self._is_plain_source(key)]
+
+    def _is_plain_source(self, key: str) -> bool:
+        return os.path.isfile(key) and not self.is_written(key)
 
     def expected(self, task: Task, record: Success | None, named: References | None = None) -> list[str]:
-        """The files that a task names, and those that its Python action opened last time, existing or not."""
-        named = named or self._mentions.of(task)
-        opened = self.recorded(record).files if callable(task.declaration.run) else []
-        return self.files(task, named, [entry[0] for entry in opened]) if named.files or named.globs or opened else []
+        """The files that a task names, and those that its Python action opened last time, existing or not.
+
+        Given what it has `named`, the files in its lists are left out.
+        """
+        opened = [entry[0] for entry in self.recorded(record).files] if callable(task.declaration.run) else []
+        if named is None:
+            return self.all_files(task, self._mentions.of(task), opened)
+        return self.files(task, named, opened) if named.files or named.globs or opened else []
 
     def names(self, task: Task) -> list[str]:
         """For `--why`: the undeclared files that a task depends on, and then the variables with their `$`."""
@@ -329,9 +413,9 @@ class Undeclared:
 
     def wait_for_recorded(self, tasks: list[Task]) -> list[Task]:
         """Make tasks wait for the outputs that their records name. Returns as `Plan.add_after` does."""
-        references = ((task, self._records.undeclared(task.name)) for task in tasks)
+        found = ((task, self._load(to)) for task in tasks if (to := self._records.undeclared(task.name)))
         return self._wait(
-            tasks, ((task, [entry[0] for entry in self._load(to).files]) for task, to in references if to)
+            tasks, ((task, [entry[0] for entry in to.files], map(self._keys_in, to.lists)) for task, to in found)
         )
 
     def wait_for_named(self, tasks: list[Task], unsettled: list[Task]) -> list[Task]:
@@ -340,23 +424,45 @@ class Undeclared:
         found = (
             (task, of(task)) for task in unsettled if task.has_action and (task.reads or task.declaration not in plain)
         )
-        return self._wait(tasks, ((task, named.files - named.written) for task, named in found if named.files))
+        return self._wait(
+            tasks, ((task, to.files - to.written, to.lists) for task, to in found if to.files or to.lists)
+        )
 
-    def _wait(self, tasks: list[Task], named: Iterable[tuple[Task, Iterable[str]]]) -> list[Task]:
-        mentions, producers = self._mentions, self._plan.producers
-        wanted: dict[Task, list[str]] = {}
-        for task, keys in named:
+    def _wait(self, tasks: list[Task], named: Iterable[tuple[Task, Iterable[str], Iterable[Keys]]]) -> list[Task]:
+        mentions, plan = self._mentions, self._plan
+        wanted: dict[Task, list[tuple[Task, str | Keys]]] = {}
+        """For each task, the makers to wait for, each with the name by which `comes_before` knows it."""
+        for task, keys, lists in named:
             for key in filter(mentions.is_made, keys):
                 is_declared = key in task.reads or key in task.makes
-                is_declared = is_declared or task.name in self._plan.registry.outputs_with_log(key)
+                is_declared = is_declared or task.name in plan.registry.outputs_with_log(key)
                 if not (is_declared or (task, key) in self._awaited or mentions.is_untracked(task, key)):
                     self._awaited.add((task, key))
-                    wanted.setdefault(task, []).append(key)
+                    if maker := plan.maker_of(key):
+                        wanted.setdefault(task, []).append((maker, maker.name))
+            for each in self._lists(task, lists):
+                if (task, each) not in self._awaited and (group := self._group_for(each)):
+                    self._awaited.add((task, each))
+                    wanted.setdefault(task, []).append((group, each))
         if not wanted:
             return tasks
-        tasks = self._plan.add_after(tasks, wanted)
-        for task, keys in wanted.items():
-            for producer in filter(None, map(producers.get, keys)):
-                if producer not in task.deps:
-                    mentions.comes_before.setdefault(producer.name, set()).add(task.name)
+        tasks = plan.add_after(tasks, {task: [maker for maker, _ in pairs] for task, pairs in wanted.items()})
+        for task, pairs in wanted.items():
+            deps = set(task.deps)
+            for name in (name for maker, name in pairs if maker not in deps):
+                mentions.comes_before.setdefault(name, set()).add(task.name)
         return tasks
+
+    def _group_of_makers(self, keys: Keys) -> Task | None:
+        """One task that stands for the makers of a list, so that its many readers do not each wait for all of them."""
+        made = sorted(filter(self._mentions.is_made, keys))
+        makers = [*dict.fromkeys(filter(None, map(self._plan.maker_of, made)))]
+        return without_files(f"the makers of {show_some(made)}", GROUP, COMMAND_LINE, makers) if makers else None
+
+
+def _without_untracked(keys: Keys, untracked: Iterable[str], root: str) -> Keys:
+    """Entries with a wildcard differ from task to task, and are left to `counts`."""
+    patterns = [key_of(entry, root) for entry in untracked if entry and "{" not in entry]
+    return frozenset(
+        key for key in keys if not any(fnmatch.filter([key, ".", *parents_of(key)], each) for each in patterns)
+    )

@@ -5,7 +5,7 @@ Tasks that read the same list hold the same tuple. Where each also has inputs of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -94,7 +94,7 @@ class PerList(Generic[_T]):
     def __contains__(self, paths: Sequence[str]) -> bool:
         return (id(paths), None) in self._results
 
-    def get(self, paths: Sequence[Any], compute: Callable[[Any], _T], case: object = None) -> _T:
+    def get(self, paths: Collection[Any], compute: Callable[[Any], _T], case: object = None) -> _T:
         """`case` is whatever else the result depends on."""
         if len(paths) <= LONG_LIST:
             return compute(paths)

@@ -40,6 +40,7 @@ from pwflow.frontends.workflowfile.planning.task import (
     without_files,
 )
 from pwflow.model.paths import addresses, key_of
+from pwflow.remote.finding import starting_with
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.planning.directories import DirectoryWriters
@@ -63,6 +64,7 @@ class Plan:
         if watch:
             watch(self.producers)
         self.known = self._search.known
+        self.maker_of = self._search.task_of
         self.tokens = self._search.known.tokens
         self.aliases = self._search.known.aliases
         self.directories = self._search.known.directories
@@ -80,6 +82,8 @@ class Plan:
         """The result of each `later` function that was called. A TargetFinder may need it before or after its task."""
         self._outputs = OutputChecker(registry, self._search.known, self.locations)
         self.asked = targets
+        self._sorted_outputs: tuple[int, list[str]] = 0, []
+        """With the number of tasks at the time."""
         self._as_declared: Registry | None = None
         """The registry as it was before the first `later` was called."""
         self.targets_were_named = bool(targets)
@@ -264,13 +268,12 @@ class Plan:
             added.append(task)
         return added
 
-    def add_after(self, tasks: list[Task], wanted: dict[Task, list[str]]) -> list[Task]:
-        """Make each task wait for the makers of its wanted keys, except where that would close a cycle.
+    def add_after(self, tasks: list[Task], makers: dict[Task, list[Task]]) -> list[Task]:
+        """Make each task wait for its `makers`, except where that would close a cycle.
 
         `tasks` are those that were listed last, and are not settled yet. Returns them with the tasks that this has
         added, in dependency order; or the same list, if no task has gained a dependency.
         """
-        makers = {task: [*filter(None, map(self._search.task_of, keys))] for task, keys in wanted.items()}
         in_doubt, has_grown = _behind_cycles(makers), False
         above: dict[Task, Container[Task]] = {}
         for task in sorted(makers, key=in_doubt.__contains__):
@@ -304,6 +307,12 @@ class Plan:
         from pwflow.frontends.workflowfile.commands.filling import filled_path
 
         return bool(self.known.logs) and key_of(filled_path(task, "log") or ".", self.root) in self.known.logs
+
+    def outputs_from(self, start: str) -> list[str]:
+        """The keys of the listed tasks' outputs that have this start."""
+        if self._sorted_outputs[0] != len(self.tasks):
+            self._sorted_outputs = len(self.tasks), sorted(key for task in self.tasks for key in task.makes)
+        return starting_with(self._sorted_outputs[1], start)
 
     def count_actions(self) -> int:
         return sum(map(attrgetter("has_action"), self.tasks))

@@ -172,6 +172,12 @@ _SHAPES = {
         'rule("o/{i}", run="cat {i}_*.fq > {output}")\ntask("default", expand("o/{i}", i=range(SIZE)))',
         "-n",
     ),
+    "a sheet of all samples' outputs, given to each sample's script": (
+        'open("sheet.csv", "w").writelines(f"{i},o/{i}.txt\\n" for i in range(SIZE))\n'
+        'rule("o/{i}.txt", run="touch {output}")\nrule("p/{i}", "o/{i}.txt", "env true sheet.csv > {output}")\n'
+        'task("default", expand("p/{i}", i=range(SIZE)))',
+        "-j2",
+    ),
     "rules with one extension": (
         'for i in range(SIZE):\n    rule(f"o/{{x}}.v{i}.txt", run="touch {output}")\n'
         'task("default", [f"o/a.v{i}.txt" for i in range(SIZE)])',

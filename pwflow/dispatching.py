@@ -25,7 +25,6 @@ from pwflow.state import FOLDER
 from pwflow.state.claims import hide_from_git, remove_if_unused
 from pwflow.state.folder import StateFolder
 from pwflow.state.terminal import Terminal, cancelling_signal
-from pwflow.state.user_folder import is_only_on_this_machine, make_project_logs
 from pwflow.views.console import Console
 from pwflow.views.failures import cause_of
 from pwflow.views.progress import Progress
@@ -52,7 +51,7 @@ def serve(cluster: Cluster, settings: Settings, options: MakeOptions, leaving: T
             settings.heartbeat, lambda text: console.say("pwflow: " + text), True, leaving.run if leaving else None
         ) as folder:
             folder.lock.on_cancel = partial(os.kill, os.getppid(), cancelling_signal())
-            folder.is_detached = bool(leaving)
+            folder.is_detached, folder.is_for_make = bool(leaving), True
             hide_from_git(FOLDER)
             # A recipe need not name its files, so nothing would show that it has run in another copy of the project.
             cluster = cluster._replace(must_share=True)
@@ -60,9 +59,7 @@ def serve(cluster: Cluster, settings: Settings, options: MakeOptions, leaving: T
             dispatcher = _Dispatcher(cluster, settings._replace(on_failure="continue"), folder, console)
             console.detach()
             dispatcher.run(options, leaving, listener)
-            folder.leaves_no_trace = not leaving and dispatcher.move_log_away()
-        if folder.leaves_no_trace:
-            remove_if_unused(FOLDER)
+        remove_if_unused(FOLDER)
     except PwflowError as error:
         console.say(f"pwflow: {error}")
         return 2
@@ -85,7 +82,6 @@ class _Dispatcher:
         if make_ignores_ctrl_c:  # a master catches it even then, and would stop the jobs of a make that goes on
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._make_pid = os.getppid()
-        self._outcome = ""
         self._last_failures: dict[str, str] = {}
         self._credentials: dict[int, dict[str, str]] = {}  # the credentials of each attempt that has any, by its id
 
@@ -102,20 +98,10 @@ class _Dispatcher:
             if error := master.run().error:
                 raise error
         finally:
-            self._outcome = outcome = self._front.close()
+            outcome = self._front.close()
             report = master.report()
             not_run = max(0, report.due - len(report.ran) - len(report.failed))
             end_log(log, "interrupted" if report.signal else outcome, began, len(report.ran), [*report.failed], not_run)
-
-    def move_log_away(self) -> bool:
-        """The project may be packed next. After a failure the log stays, since marks may refer to it."""
-        if self._outcome != "done" or is_only_on_this_machine():
-            return False
-        try:
-            self._log.move_to(make_project_logs())
-        except OSError:
-            return False
-        return True
 
     def _emit(self, event: LogEvent) -> None:
         """Log a job's bare commands in place of its script, and have the makefile's credentials masked."""

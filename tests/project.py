@@ -5,7 +5,6 @@ import os
 import subprocess
 import sysconfig
 import textwrap
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -57,9 +56,7 @@ class Run:
         return getattr(self, "_log", None) or next(new, None)
 
     def _read_log(self):
-        with suppress(FileNotFoundError):  # a make has just moved it
-            return log.read_text() if (log := self._find_log()) else ""
-        return self._find_log().read_text()
+        return log.read_text() if (log := self._find_log()) else ""
 
     def events(self, kind=None, **fields):
         """From this run's event log, which lags a little while it runs."""
@@ -120,11 +117,13 @@ class Project:
         names = (str(path.relative_to(self.path)) for path in self.path.rglob("*") if not path.is_dir())
         return sorted(name for name in names if name != "Workflowfile" and not name.startswith(_STATE))
 
+    @property
+    def make_logs(self):
+        return Path(self._user_folder(), "makefiles", digest(os.path.realpath(self.path)), "runs")
+
     def logs(self):
-        """A make on hosts moves its log to the user's folder when it ends."""
-        of_makes = Path(self._user_folder(), "makefiles", digest(os.path.realpath(self.path)), "runs")
-        logs = {log.name: log for folder in (self.path / ".pwflow/runs", of_makes) for log in folder.glob("*.jsonl")}
-        return [logs[name] for name in sorted(logs)]
+        logs = [*(self.path / ".pwflow/runs").glob("*.jsonl"), *self.make_logs.glob("*.jsonl")]
+        return sorted(logs, key=lambda log: log.name)
 
     def _user_folder(self):
         return user_folder()

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from stat import S_IMODE, S_ISVTX
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 from pwflow.remote import processes
 from pwflow.remote.files.aside import make_folders, numbered, share
@@ -170,8 +170,8 @@ class TargetClaims:
                 self._take_over(mark, claim)
         for ours in claim.marks:
             if ours.file in left:
-                theirs = left[ours.file].fields
-                self._note(ours, {key: theirs[key] for key in ("before", "host", "log", "lingers") if key in theirs})  # type: ignore[arg-type]
+                theirs, kept = left[ours.file].fields, ("before", "host", "receipt", "lingers")
+                self._note(ours, cast("MarkFields", {key: value for key, value in theirs.items() if key in kept}))
         return True
 
     def _marks_of(self, files: dict[str, list[str]]) -> list[Mark]:
@@ -287,7 +287,7 @@ class TargetClaims:
     def _is_fenced(mark: Mark, claim: Claim) -> bool:
         """Whether the claim's dispatcher knows the mark's attempt, and so will end it or take it over."""
         record = claim.fields.get("record")
-        return bool(record) and record == mark.fields.get("record") and os.path.exists(mark.fields.get("log", ""))
+        return bool(record) and record == mark.fields.get("record") and os.path.exists(mark.fields.get("receipt", ""))
 
     def _lingers(self, mark: Mark) -> bool:
         """Whether the mark's recipe may have outlived its master, and still be running."""
@@ -296,7 +296,7 @@ class TargetClaims:
             from pwflow.state.lingering import LingeringAttempt
 
             with suppress(ValueError, AttributeError):  # the mark is damaged
-                self._lingering[attempt] = LingeringAttempt(attempt, mark.fields.get("log", ""))
+                self._lingering[attempt] = LingeringAttempt(attempt, mark.fields.get("receipt", ""))
         return bool(attempt and attempt in self._lingering and self._lingering[attempt].may_run())
 
     def _take_over(self, mark: Mark, claim: Claim) -> None:
@@ -334,8 +334,8 @@ class TargetClaims:
             inherited: MarkFields = {"before": before if signature(mark.file) else None}
             if mark.may_run_on_a_host:
                 inherited["host"] = fields["host"]
-                if "log" in fields:
-                    inherited["log"] = fields["log"]
+                if "receipt" in fields:
+                    inherited["receipt"] = fields["receipt"]
             self._note(ours, inherited)
         self.discard(mark)
 
@@ -435,7 +435,7 @@ class TargetClaims:
         fields = mark.fields | read_fields(mark.path)
         # This machine may not yet see what a host has written, and a process that is left may still write.
         is_settled = fields.get("host") is None and not processes.find(mark.tag)
-        is_absent = not (os.path.lexists(mark.file) or name.endswith(")") or "log" in fields)
+        is_absent = not (os.path.lexists(mark.file) or name.endswith(")") or "receipt" in fields)
         if is_settled and (is_absent or (fields.get("through_link") and not mark.is_touched)):
             mark.remove()
             return
@@ -645,7 +645,7 @@ def main(folders_in_hex: list[str]) -> None:
     folders = [os.fsdecode(bytes.fromhex(folder)) for folder in folders_in_hex]
     for folder in folders:
         for fields in [read_fields(f"{folder}/{name}") for name in listing(folder) if "@" in name]:
-            if "record" not in fields or "log" not in fields:  # the dispatcher ends those on hosts
+            if "record" not in fields or "receipt" not in fields:  # the dispatcher ends those on hosts
                 _end_processes(fields.get("mark", ""))
     for folder in folders:
         with suppress(OSError):

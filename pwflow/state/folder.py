@@ -19,11 +19,12 @@ from pwflow.errors import PwflowError
 from pwflow.remote.files.aside import fewest_paths, keep_private_folder, make_folders, sync_paths
 from pwflow.remote.files.stamps import digest, is_as_made, is_visible, stamp
 from pwflow.remote.wire.protocol import LOST_BEATS, to_json
-from pwflow.state import FOLDER, LINGER
+from pwflow.state import FOLDER, LINGER, RECEIPT
 from pwflow.state.journal import RUN, Journal, JournalBackup
 from pwflow.state.lock import Lock, lock_is_gone, machine_id, pause_after
 from pwflow.state.records import Records, Unfinished
 from pwflow.state.runlog import RunLog
+from pwflow.state.user_folder import make_cluster_logs
 
 if TYPE_CHECKING:
     from pwflow.model.frontend import Need
@@ -67,7 +68,7 @@ class StateFolder:
     _needs: Needs | None = None
     _is_mark_due = False
     keeps_lock = False  # True if the run still counts as going after the exit, until the caller releases the lock
-    leaves_no_trace = False  # True if an empty journal and empty folders are to go at the exit
+    is_for_make = False  # True if the log is to lie outside the project, and all that is empty to go at the exit
     is_detached = False  # True once the run has no terminal
 
     def __init__(
@@ -243,7 +244,7 @@ class StateFolder:
                 self._backup.stop()
                 self.journal.abandon()
             self.journal.close(may_rewrite=not self.lock.rivals)
-            if self.leaves_no_trace and self.lock.is_held and self.lock.has_turn and not self.lock.rivals:
+            if self.is_for_make and self.lock.is_held and self.lock.has_turn and not self.lock.rivals:
                 self._remove_what_is_empty()
         except OSError as error:
             if kind is None:
@@ -256,9 +257,15 @@ class StateFolder:
                 self.lock.release()
 
     def _remove_what_is_empty(self) -> None:
+        from pwflow.state.unfinished import listing
+
         if self.journal.is_empty:
             with suppress(FileNotFoundError):
                 os.unlink(_JOURNAL)
+        for name in listing(f"{FOLDER}/runs"):
+            if (run := name.rpartition(".")[0]) not in self.journal.tables[RUN]:
+                with suppress(FileNotFoundError):
+                    os.unlink(RECEIPT.format(run))
         for name in ("runs", "jobs"):
             with suppress(OSError):
                 os.rmdir(os.path.join(FOLDER, name))
@@ -351,7 +358,11 @@ class StateFolder:
 
     def open_log(self, keep: int) -> RunLog:
         try:
-            return RunLog(FOLDER, self.run, keep)
+            if not self.is_for_make:
+                return RunLog(FOLDER, self.run, keep)
+            make_folders(os.path.dirname(receipt := RECEIPT.format(self.run)))
+            open(receipt, "wb").close()
+            return RunLog(make_cluster_logs(), self.run, keep)
         except OSError as error:
             raise cannot_write(error) from None
 

@@ -147,10 +147,10 @@ class LingeringWorker(LingerFile):
 class LingeringAttempt:
     """An attempt of a dead run, for a make that cannot take it over, and that may be in another folder."""
 
-    def __init__(self, lasting_id: str, log: str) -> None:
-        """`log` is the path of that run's log."""
+    def __init__(self, lasting_id: str, receipt: str) -> None:
+        """`receipt` is the path of that run's RECEIPT."""
         self._run, _, number = lasting_id.rpartition(".")
-        self._id, self._folder = int(number), os.path.join(log.rsplit("/", 3)[0], LINGER)
+        self._id, self._folder = int(number), os.path.join(receipt.rsplit("/", 3)[0], LINGER)
         self._workers = [LingeringWorker(name, folder=self._folder) for name in granted(self._run, self._folder)]
 
     def may_run(self) -> bool:

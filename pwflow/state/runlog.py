@@ -22,6 +22,7 @@ from pwflow.config.logins import URL_SECRET, hide_logins
 from pwflow.errors import show_place
 from pwflow.remote.files.aside import make_folders
 from pwflow.remote.wire.protocol import to_json
+from pwflow.state import FOLDER
 from pwflow.state.lock import locked_runs
 
 if TYPE_CHECKING:
@@ -52,32 +53,15 @@ class RunLog:
     """The one writer of a run's log. `emit` only queues an event, and `flush` masks and writes all that are queued."""
 
     def __init__(self, folder: str, run: str, keep: int) -> None:
-        self._run, self._keep = run, keep
-        self._file = open(self._make_room_in(folder), "wb", buffering=0)
+        make_folders(runs := os.path.join(folder, "runs"))
+        _prune(runs, keep - 1, [*locked_runs(folder), *locked_runs(FOLDER)])
+        self._file = open(os.path.join(runs, run + ".jsonl"), "wb", buffering=0)
         header: HeaderEvent = {"event": "log", "format": VERSION, "run": run}
         self._queued: list[Any] = [header]
         self._lock = allocate_lock()  # a master that is held up by the user's code flushes from another thread
         self.secrets: Callable[[], Iterable[tuple[str, str]]] = tuple
         """Gives names and values to mask in every event. Set it before the first flush."""
         self.listener: Emit | None = None  # is shown each event at once, with its time and unmasked
-
-    def _make_room_in(self, folder: str) -> str:
-        """Returns the log's path there."""
-        make_folders(runs := os.path.join(folder, "runs"))
-        _prune(runs, self._keep - 1, locked_runs(folder))
-        return os.path.join(runs, self._run + ".jsonl")
-
-    def move_to(self, folder: str) -> None:
-        """Call after `close`. At every moment, the whole log is in one of the two places. Raises OSError."""
-        import shutil
-
-        path = self._make_room_in(folder)
-        try:
-            os.rename(shutil.copy2(self._file.name, path + ".new"), path)
-        except OSError:
-            os.unlink(path + ".new")
-            raise
-        os.unlink(self._file.name)
 
     def start(self, targets: Sequence[str], arguments: Sequence[str], secrets: dict[str, str], pid: int = 0) -> None:
         """Log that the run has begun, in this process unless `pid` names another."""

@@ -10,13 +10,13 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pwflow.errors import PwflowError
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state import FOLDER, LINGER
+from pwflow.state import FOLDER, LINGER, RECEIPT
 from pwflow.state.lock import is_alive, locked_runs
-from pwflow.state.runlog import PRINTED, VERSION
+from pwflow.state.runlog import VERSION
 from pwflow.state.user_folder import project_logs
 
 if TYPE_CHECKING:
@@ -64,16 +64,9 @@ def path_of(run: str) -> str:
     return of_a_make if os.path.exists(of_a_make) else path
 
 
-def _open_log(run: str) -> BinaryIO:
-    """A make on a cluster may move its log at any moment, but only once."""
-    with suppress(FileNotFoundError):
-        return open(path_of(run), "rb")
-    return open(path_of(run), "rb")
-
-
 def folder_of(run: str) -> str:
-    """Where the run keeps its lock, beside the folder of its log."""
-    return os.path.dirname(os.path.dirname(path_of(run)))
+    """Where the run keeps its lock: beside the folder of its log, except for a make on a cluster."""
+    return FOLDER if os.path.exists(RECEIPT.format(run)) else os.path.dirname(os.path.dirname(path_of(run)))
 
 
 def is_going(run: str) -> bool:
@@ -104,7 +97,7 @@ def has_orphaned_recipes() -> bool:
     from pwflow.state.lingering import granted, run_of
 
     runs = set(map(run_of, granted()))
-    return any(os.path.exists(os.path.join(_RUNS, run + PRINTED)) and not is_going(run) for run in runs)
+    return any(os.path.exists(RECEIPT.format(run)) and not is_going(run) for run in runs)
 
 
 def last_to_end(runs: list[str]) -> str:
@@ -150,14 +143,14 @@ def _line_start(kind: str) -> bytes:
 
 def _first_event(run: str, kind: str) -> Any:
     start = _line_start(kind)
-    with suppress(OSError, ValueError, RecursionError), _open_log(run) as file:
+    with suppress(OSError, ValueError, RecursionError), open(path_of(run), "rb") as file:
         return json.loads(next((line for line in file if line.startswith(start)), b"null"))
     return None
 
 
 def _last_event(run: str, kind: str) -> Any:
     """One of the events that close a log, found without reading the rest."""
-    with suppress(OSError, ValueError, RecursionError), _open_log(run) as file:
+    with suppress(OSError, ValueError, RecursionError), open(path_of(run), "rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _END_SIZE))
         _, found, rest = file.read().rpartition(b"\n" + _line_start(kind))
         return json.loads(found + rest.partition(b"\n")[0]) if found else None
@@ -167,7 +160,7 @@ def _last_event(run: str, kind: str) -> Any:
 def mentions(run: str, names: Iterable[str]) -> bool:
     """Whether a string in the run's log starts with one of the names. This is far quicker than parsing the log."""
     starts = [to_json(name)[:-1].encode() for name in names]
-    with suppress(OSError), _open_log(run) as file:
+    with suppress(OSError), open(path_of(run), "rb") as file:
         while block := file.read(_END_SIZE) + file.readline():
             if any(start in block for start in starts):
                 return True
@@ -186,7 +179,7 @@ class LogReader:
 
     def read(self, take: Emit) -> None:
         try:
-            with _open_log(self._run) as file:
+            with open(path_of(self._run), "rb") as file:
                 file.seek(self._offset)
                 while lines := file.readlines(_BATCH_SIZE):
                     is_cut = not lines[-1].endswith(b"\n")

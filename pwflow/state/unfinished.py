@@ -42,9 +42,9 @@ if TYPE_CHECKING:
         runs_make: bool  # the recipe calls a make
         delegated: bool  # that make has begun on the same file
         within: int | None  # the outer recipe's checksum
-        record: str  # on a cluster, the task; then its host, and its run's log
+        record: str  # on a cluster, the task; then its host, and the path of its run's RECEIPT
         host: str | None
-        log: str
+        receipt: str
         lingers: str | None  # the attempt's lasting id, if it may outlive its master
         format_1: bool  # never stored: the mark is an empty file of that format
         power_cut: bool  # never stored: the mark only stands for what a witness shows

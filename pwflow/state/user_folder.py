@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import time
 
 from pwflow.remote.files.stamps import digest
+from pwflow.state import FOLDER
 
 _KEPT_SECONDS = 7 * 86400  # after its project has gone, which may only mean that another machine has it
 
@@ -20,11 +21,6 @@ def user_folder() -> str:
         return f"{home}/.local/state/pwflow"
     public = f"/var/tmp/pwflow-{os.geteuid()}"
     return os.devnull if os.path.lexists(public) and (os.path.islink(public) or not _is_ours(public)) else public
-
-
-def is_only_on_this_machine() -> bool:
-    """Whether the user's folder is one that other login nodes surely do not see."""
-    return user_folder().startswith(("/var/tmp/pwflow-", os.devnull))
 
 
 def _is_ours(path: str) -> bool:
@@ -61,3 +57,11 @@ def make_project_logs() -> str:
 
                     shutil.rmtree(other.path)
     return folder
+
+
+def make_cluster_logs() -> str:
+    """The same for a make on a cluster, which other login nodes have to see. They surely do not see /var/tmp."""
+    with suppress(OSError):
+        if not user_folder().startswith(("/var/tmp/pwflow-", os.devnull)):
+            return make_project_logs()
+    return FOLDER

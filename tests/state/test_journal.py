@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from pwflow.errors import PwflowError
 from pwflow.state import journal as module
 from pwflow.state.journal import ALIAS, DONE, KINDS, MARKS, RUN, SHARED, STARTED, Journal
+from pwflow.state.records import Records
 
 HEADER = b"pwflow journal %d\n" % module.VERSION
 CHANGES = [
@@ -154,3 +155,16 @@ def test_any_content_is_refused_or_can_be_added_to(path, header, lines):
     else:
         write(path, [(RUN, "new", "{}")])
         assert Journal(str(path)).tables | {MARKS: {}} == before | {RUN: before[RUN] | {"new": "{}"}, MARKS: {}}
+
+
+def test_a_rewrite_keeps_the_lists_that_a_value_in_use_refers_to(path):
+    journal = Journal(str(path))
+    journal.open()
+    records = Records(journal)
+    inner, unused = records.share({"files": ["used"]}), records.share({"files": ["unused"]})
+    outer = records.share({"made": True, "lists": [inner]})
+    for n in range(2000):
+        journal.put(DONE, "a", f'[{n},"{outer}"]')
+    journal.close()
+    records = Records(Journal(str(path)))
+    assert (records.shared(inner), records.shared(unused)) == ({"files": ["used"]}, None)

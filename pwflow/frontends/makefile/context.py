@@ -145,12 +145,11 @@ class MakeContext:
 
     def _detach(self, terminal: Terminal) -> None:
         from pwflow.remote.files.aside import make_folders
-        from pwflow.state import FOLDER
         from pwflow.state.runlog import PRINTED
-        from pwflow.state.user_folder import make_project_logs
+        from pwflow.state.user_folder import make_cluster_logs, make_project_logs
 
         try:
-            make_folders(folder := f"{FOLDER if self.dispatch else make_project_logs()}/runs")
+            make_folders(folder := f"{make_cluster_logs() if self.dispatch else make_project_logs()}/runs")
             output = f"{folder}/{terminal.run}{PRINTED}"
             self.printer.complain(from_system(f"what the run prints goes to {output}"))
             terminal.leave(output)

@@ -66,7 +66,7 @@ def test_a_make_on_a_host_keeps_to_its_tasks_cores(cluster, inner):
 
 
 def test_a_failure_stops_the_run_unless_it_is_to_keep_going(cluster):
-    waiting = "until grep -qs 'task_faile[d]' .pwflow/runs/*; do sleep 0.01; done"
+    waiting = f"until grep -qs 'task_faile[d]' {cluster.make_logs}/*; do sleep 0.01; done"
     text = f"all: bad $(shell seq 30)\nbad: ; @exit 3\n$(shell seq 30): ; @{waiting}; touch $@\n"
     cluster.write("Makefile", text)
     run = cluster.run(*HOSTS, status=2)

@@ -162,3 +162,16 @@ def test_cleaning_up_after_a_failure_leaves_nothing(project):
 def test_a_make_goes_on_after_a_recipe_has_deleted_its_folder(project):
     project.write("build/Makefile", "clean: ; @rm -r $(CURDIR)\nafter: ; @echo $@\n")
     assert project.run("-sC", "build", "clean", "after").out == "after\n"
+
+
+@pytest.mark.parametrize("flags", [(), ("--detach",)])
+@pytest.mark.parametrize("status", [0, 2])
+def test_a_cluster_run_never_has_its_commands_in_the_project(project, flags, status):
+    project.write("../hosts.yml", "hosts: [localhost 2]\n")
+    project.write("pack.py", "import shutil; shutil.copytree('.', '../copy')")
+    project.write("Makefile", f".PHONY: dist\ndist: a ; python3 pack.py; exit {status}\na: ; echo $$((6*7))q > $@\n")
+    project.run("-j", "../hosts.yml", *flags, status=0 if flags else status)
+    project.run("--wait", status=status)
+    state = [path for path in (project / "../copy").glob(".pwflow*/**/*") if path.is_file()]
+    assert not [path for path in state if b"echo" in path.read_bytes()]
+    wait_for(lambda: sorted(os.listdir(project.path)) == ["Makefile", "a", "pack.py"], "the state to go")

@@ -43,7 +43,7 @@ from pwflow.remote.processes import MARK
 from pwflow.remote.wire import protocol
 from pwflow.remote.wire.protocol import Channel
 from pwflow.remote.worker.spawning import THREAD_COUNTS
-from pwflow.state import FOLDER
+from pwflow.state import RECEIPT
 from pwflow.state.claims import ClaimEnding, HeldMark
 from pwflow.state.folder import StateFolder
 from pwflow.state.records import Unfinished, lasting_id
@@ -136,7 +136,7 @@ class MakeFrontEnd:
         self._settings = settings
         self._slurm_hosts = slurm_hosts
         self.may_linger = bool(folder.is_detached and settings.linger)
-        self._log_path = os.path.abspath(f"{FOLDER}/runs/{folder.run}.jsonl")
+        self._receipt = os.path.abspath(RECEIPT.format(folder.run))
         self._makes: list[_Make] = []
         self._outermost: _Make | None = None
         self._expects_more = True
@@ -225,7 +225,7 @@ class MakeFrontEnd:
             work["folders"] = folders
         run, attempt = self._folder.run, lasting_id(self._folder.run, grant.attempt_id)
         for mark in job.marks:
-            where: MarkFields = {"host": grant.remote_host, "log": self._log_path}
+            where: MarkFields = {"host": grant.remote_host, "receipt": self._receipt}
             where["lingers"] = attempt if self.may_linger else None
             mark.start_attempt(bool(job.attempts) or job.had_orphan, where)
         start = Unfinished(run, grant.remote_host, [job.record], {}, [], "started", (), [attempt])

@@ -62,8 +62,8 @@ _PROPERTIES = rf"(?is)[\s#]*pwflow(?:\s*:\s*|\s+(?=(?:cores|mem|gpus|time\w*)=))
 """Matches a comment that gives task properties, and not one that merely mentions pwflow."""
 _UP_TO_SHELL_COMMENT = r"""(?s)(?:[^'"\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*")*?(?<![^\s@])#"""
 _NO_BREAK_SPACE = decode("\xa0".encode())
-_bare_target = re.compile(r"[\w./][\w./+-]*:").fullmatch
-"""Matches a line that is only `NAME:`. Compilers write one for each header of each source file."""
+_plain_rule = re.compile(r"([\w./][\w./+-]*):([\w./+ -]*)").fullmatch
+"""Matches a rule that is only names, and so has nothing to expand. Generated makefiles are mostly these."""
 
 
 class Makefile(NamedTuple):
@@ -175,9 +175,11 @@ class _Parser:
                         self._rule.comments, self._comments = self._rule.comments + self._comments, ()
                 continue
             expander.place = self._place(number)
-            if line[-1] == ":" and line[0] != prefix and _bare_target(line) and not conditionals.is_skipping:
+            if (plain := _plain_rule(line)) and line[0] != prefix and not conditionals.is_skipping:
                 self._end_rule()
-                self._open(OpenRule(self._database, expander, split_names(line[:-1])))
+                rule = OpenRule(self._database, expander, split_names(plain[1]))
+                rule.set_needs(plain[2])
+                self._open(rule)
             else:
                 self._read_line(line)
         if conditionals.states:
@@ -544,6 +546,8 @@ class OpenRule:
         goal = variables.table.get(".DEFAULT_GOAL")
         sets_default &= not (goal and goal.value)
         for name in self._targets:
+            if name[0] != "." and not sets_default:
+                continue
             if name == ".POSIX":
                 self._database.posix = True
                 for variable, value in POSIX_VARIABLES.items():
@@ -573,17 +577,17 @@ class OpenRule:
             raise MakeError("grouped targets must provide a recipe", self._place)
         if self.comments and self._recipe:
             self._recipe = self._recipe._replace(comments=self.comments)
-        patterns = [parse_pattern(name) for name in self._targets]
+        patterns = [*map(parse_pattern, self._targets)]
         needs = parse_needs(self._needs) if self._needs and not self._is_deferred else []
         if patterns[0][1] is not None:
             self._record_pattern_rule(patterns, needs)
             return
         edges = [] if self._static else self._database.edges_to(needs)
         made = []
-        for name, (literal, after) in zip(self._targets, patterns, strict=True):
+        for at, (literal, after) in enumerate(patterns):
             if after is not None:
                 self._complain("*** mixed implicit and normal rules: deprecated syntax")
-            made.append(target := self._target(literal if after is None else name))
+            made.append(target := self._target(literal if after is None else self._targets[at]))
             self._add_edges(target, self._static_edges(target, self._static, needs) if self._static else edges)
         for target in made if self._grouped else ():
             if target.siblings:

@@ -234,6 +234,8 @@ class ImplicitSearch:
 
     def find_recipe(self, target: Target) -> None:
         target.searched = True
+        if not self._filter.candidates:
+            return
         name = target.name
         if match := self._match(target, name):
             return self._apply(target, match)

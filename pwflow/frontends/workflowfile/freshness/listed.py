@@ -32,12 +32,12 @@ _is_named_like_list = re.compile(
 _is_text_format = re.compile(r"(?i)\.(?:jsonl?|xml|[ct]sv|tab|txt|lst|inp?)$").search
 _OF_SETTINGS = ".json", ".xml"  # unlike tables, these often hold settings
 _may_hold_path = re.compile(r"\.[A-Za-z]|/").search
-_COMMENT = re.compile(r"(?m)(?:^|\s)#.*")
+_COMMENT_OR_URL = re.compile(r"""(?m)(?:^|\s)#.*|://[^\s"',<]*""")
 _BETWEEN_VALUES = re.compile(r"""[\t,;:="'\[\]{}<>]|- """)
 _NAME_IN_CODE = re.compile(r"""(?<=["'.${])[A-Za-z_][\w-]*""")
-_START, _LONGEST = 2**15, 2**25
+_GLANCE, _START, _LONGEST = 2**10, 2**15, 2**25
 _ENOUGH = 100
-"""If this many files of one folder and ending name no file, the others are taken for data too, and are not opened."""
+"""If this many files with one ending under one top folder name no file, the others get at most a glance."""
 
 
 class _Group(NamedTuple):
@@ -236,16 +236,18 @@ class ListedFiles:
         """A file whose name does not suggest a list is taken for data, unless its start names a file."""
         if _is_named_like_list(key):
             return [*self._parse(key, _LONGEST)]
-        folder, name = os.path.split(key)
-        kind = folder, os.path.splitext(name)[1]
-        if self._without_paths[kind] >= _ENOUGH or (self._plan.producers.get(key) and not _is_text_format(key)):
+        kind = os.path.dirname(key).partition("/")[0], os.path.splitext(key)[1]
+        is_likely_data = self._without_paths[kind] >= _ENOUGH
+        if (is_likely_data and kind[1] not in _OF_SETTINGS) or (
+            self._plan.producers.get(key) and not _is_text_format(key)
+        ):
             return []
         if may_be_script(key) and key[0] != "/" and self._disk.language(key):
             return []
-        if any(os.path.exists(each.key) or self._is_made(each.key) for each in self._parse(key, _START)):
+        start = {entry.key for entry in self._parse(key, _GLANCE if is_likely_data else _START)}
+        if any(os.path.exists(path) or self._is_made(path) for path in start):
             return [*self._parse(key, _LONGEST)]
-        if kind[1] not in _OF_SETTINGS and os.path.exists(key):
-            self._without_paths[kind] += 1
+        self._without_paths[kind] += os.path.exists(key)
         return []
 
     def _parse(self, key: str, limit: int) -> Iterator[_Entry]:
@@ -256,16 +258,21 @@ class ListedFiles:
             return
         disk, setting = self._disk, ""
         folders = {disk.root, disk.parent(disk.path(key))}
+
+        @cache
+        def keys_of(word: str, is_folder: bool) -> list[str]:
+            is_path = is_folder or looks_like_path(word.replace(" ", "_").rstrip("/"))
+            return [*filter(None, {disk.key(word, folder) for folder in folders} - {key})] if is_path else []
+
         # A task's report may mention its inputs in passing, as that of `wc` does.
         is_report = self._plan.producers.get(key) and not _is_named_like_list(key)
-        for line in _COMMENT.sub("", text).splitlines():
+        for line in _COMMENT_OR_URL.sub("", text).splitlines():
             row = [*filter(None, map(str.strip, _BETWEEN_VALUES.split(line)))]
             for at, value in enumerate(row):
-                for word in dict.fromkeys([value] if is_report else [value, *value.split()]):
-                    is_folder = word.rstrip("/") in self._top_folders and at and row[at - 1] == setting
-                    if is_folder or looks_like_path(word.replace(" ", "_").rstrip("/")):
-                        keys = {disk.key(word, folder) for folder in folders} - {key}
-                        yield from (_Entry(each, setting, row) for each in keys if each)
+                is_folder = at > 0 and row[at - 1] == setting and value.rstrip("/") in self._top_folders
+                for word in [value] if is_report or " " not in value else [value, *value.split()]:
+                    if is_folder or _may_hold_path(word):
+                        yield from (_Entry(each, setting, row) for each in keys_of(word, is_folder))
                     if word.replace("-", "_").isidentifier():
                         setting = word
 

@@ -60,6 +60,9 @@ class History:
         for path in ("Workflowfile", ORDER, *graph.sources):
             self._save(path)
         (self.root / "pkg/__init__.py").touch()
+        (self.root / "lists").mkdir()
+        for path, listed in graph.lists().items():
+            (self.root / path).write_text(listed + "\n")
         for path, target in graph.links().items():
             (self.root / path).parent.mkdir(exist_ok=True)
             (self.root / path).symlink_to(target)

@@ -1,5 +1,7 @@
 """A task depends on the files that its config files, sample sheets and Makefiles name."""
 
+import shutil
+
 import pytest
 
 from tests.testbed.needs import need
@@ -280,3 +282,46 @@ def test_a_task_that_runs_make_depends_on_the_sources_behind_it(project, build):
         assert project.run().ran == []
     project.write("src/name.txt", "new")
     assert project.run().ran == ["out"]
+
+
+@pytest.mark.parametrize(
+    "command", ["cat $(cat {input})", "while read -r f; do cat $f; done < {input}", "xargs cat < {input}"]
+)
+@pytest.mark.parametrize("sheet", ["names.txt", "../outside.txt"])
+def test_a_list_that_only_the_shell_reads_counts(project, tool, command, sheet):
+    project.write(sheet, "data/ref.fa\ngenome\n")
+    project.workflow(f'file("out", "{project.path / sheet}", "{command} > {{output}}")')
+    for text in ("old", "new"):
+        project.write("genome", text)
+        project.run()
+        assert project.read("out") == "old" + text
+
+
+def test_a_result_from_the_cache_depends_on_the_files_in_a_list_that_was_never_fetched(project, tool, tmp_path):
+    project.workflow("""
+        file("found.txt", [], "echo data/ref.fa > {output}")
+        task("default", file("all", "found.txt", "xargs cat < {input} > {output}"))
+    """)
+    cache = "--cache", str(tmp_path / "cache")
+    project.run(*cache)
+    for name in ("found.txt", "all"):
+        (project / name).unlink()
+    shutil.rmtree(project / ".pwflow")
+    assert project.run(*cache).started == []
+    for text in ("new", "newer"):
+        project.write("data/ref.fa", text)
+        project.run(*cache)
+        assert project.read("all") == text
+
+
+def test_the_files_in_a_list_still_count_once_that_has_gone_as_a_temp(project, tool):
+    project.workflow("""
+        file("found.txt", [], "echo data/ref.fa > {output}", temp=True)
+        task("default", file("all", "found.txt", "xargs cat < {input} > {output}"))
+    """)
+    project.run()
+    (project / "data/ref.fa").touch()
+    assert project.run().ran == []
+    project.write("data/ref.fa", "new")
+    project.run()
+    assert project.read("all") == "new"

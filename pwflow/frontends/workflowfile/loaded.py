@@ -31,6 +31,7 @@ from pwflow.state.records import NEVER_FRESH, Records
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.actions import Actions
+    from pwflow.frontends.workflowfile.freshness.ordering import UndeclaredOrder
     from pwflow.frontends.workflowfile.vertex import VertexJob
     from pwflow.state.folder import StateFolder
 
@@ -80,6 +81,12 @@ class LoadedWorkflow:
 
         return Actions(self.plan, self.recipes, self.stat_cache)
 
+    @cached_property
+    def _order(self) -> UndeclaredOrder:
+        from pwflow.frontends.workflowfile.freshness.ordering import UndeclaredOrder
+
+        return UndeclaredOrder(self.plan, self.records, self.freshness.mentions, self.freshness.undeclared)
+
     def vertex_job(self, task: Task, token: str = "ATTEMPT", attempt: int = 1) -> VertexJob | None:
         if not (task.has_action and (service := self.recipes.service_of(task))):
             return None
@@ -91,7 +98,7 @@ class LoadedWorkflow:
         """Outputs that the tasks name without declaring them may add more tasks, and change their order."""
         while True:
             if self.records.has_undeclared_outputs():
-                while (grown := self.freshness.undeclared.wait_for_recorded(tasks)) is not tasks:
+                while (grown := self._order.wait_for_recorded(tasks)) is not tasks:
                     tasks = grown
             if self._overrides:
                 self._overrides.apply(task.declaration for task in tasks)
@@ -108,7 +115,7 @@ class LoadedWorkflow:
             if self.plan.registry.uses_vertex:  # one task of each declaration, since a request is slow to make
                 for task in {task.declaration: task for task in unsettled if not task.parts}.values():
                     self.vertex_job(task)
-            if (grown := self.freshness.undeclared.wait_for_named(tasks, unsettled)) is tasks:
+            if (grown := self._order.wait_for_named(tasks, unsettled)) is tasks:
                 if not (self._ask_for_logs(tasks) or self.freshness.ask_for_side_files(tasks, unsettled)):
                     break
             tasks = grown

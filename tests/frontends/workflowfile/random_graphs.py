@@ -107,7 +107,8 @@ class Use(NamedTuple):
             return self.pick(f"$(python3 -S -m {module})", inline, *[f"$(python3 -S {name})"] * 2 * (not folder))
         if name == PATTERN:
             return f"$(for f in {name}; do echo -n $(<$f); done)"
-        return self.pick(f"$(cat {name})", f"$(<{name})", f"$(cd {folder} && cat {base})", f"$(cat here/{name})")
+        plain = f"$(cat {name})", f"$(<{name})", f"$(cd {folder} && cat {base})", f"$(cat here/{name})"
+        return self.pick(*plain, f"$(xargs cat < {_list_of(name)})", f"$(cat $(<{_list_of(name)}))")
 
     def in_python(self):
         """A statement that adds its text to `text`."""
@@ -201,6 +202,11 @@ def file_of(path):
 
 def _flat(path):
     return path.rstrip("/").replace("/", "-")
+
+
+def _list_of(path):
+    """A file that holds only this path."""
+    return f"lists/{_flat(path)}.txt"
 
 
 class Graph:
@@ -308,6 +314,10 @@ class Graph:
         paths = self._paths(len(self.steps)) if any("links" in step.spelling for step in self.steps) else []
         declared = {*paths, *map(file_of, paths)}
         return {"here": "."} | {f"links/{_flat(path)}": f"../{path.rstrip('/')}" for path in declared}
+
+    def lists(self):
+        """The files through which tasks may read others, each with the path that it holds."""
+        return {_list_of(path): path for path in (*CONFIGS, *self.makers)}
 
     def content(self, path):
         """Of a file that the user writes."""

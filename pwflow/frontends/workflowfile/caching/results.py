@@ -114,9 +114,10 @@ class CachedResults:
             return None
         result: AttemptResult = {"op": "ended", "id": 0, "cause": "ok", "seconds": entry.seconds}
         result["digests"] = [item.content for item in entry.outputs]
-        if callable(attempt.task.declaration.run):
-            result["opened"], result["variables"] = entry.uses.files, entry.uses.variables
-            attempt.also_listed = entry.uses.globs
+        # A list or script that names these may itself have been left in the cache.
+        is_action = callable(attempt.task.declaration.run)
+        result["opened"] = [key for key in entry.uses.files if is_action or key[0] != "/"]
+        result["variables"], attempt.also_listed = entry.uses.variables, entry.uses.globs
         return result
 
     def note_taken(self, task: Task, entry: CacheEntry, result: AttemptResult) -> None:

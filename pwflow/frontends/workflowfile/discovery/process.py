@@ -179,6 +179,7 @@ class Process:
 
     def read_computed(self, path: str) -> None:
         """Note a path that is opened, if only a part of it is known. `Completions` guesses the rest for each task."""
+        self.found.opens_unknown |= UNKNOWN in path
         if UNKNOWN in path and _PARTLY_KNOWN(path) and (key := self.pattern_key(re.sub(f"{UNKNOWN}+", "*", path))):
             self.found.computed.add(key)
 
@@ -216,6 +217,7 @@ class Process:
         """Note the paths in an argument, which may be anything: `x.yml`, `--config=x.yml`, `-fx.awk`, `a.txt,b.txt`."""
         if word in (INPUT, OUTPUT):
             return
+        self.found.opens_unknown |= UNKNOWN in word
         if not follow:  # the program is known to read it
             self.read_computed(word)
         if not word.startswith("-"):
@@ -305,7 +307,7 @@ class Findings:
         self.folders: set[str] = set()  # those that it makes
         self.filled: set[str] = set()  # globs for the computed names that it writes
         self.in_any_folder: set[str] = set()  # globs for what it reads in a folder whose name it is given
-        self.changes_status = self.is_opaque = self.appends_unseen = False
+        self.changes_status = self.is_opaque = self.appends_unseen = self.opens_unknown = False
 
     def add(self, other: Findings) -> None:
         self.files |= other.files
@@ -324,6 +326,7 @@ class Findings:
         self.changes_status |= other.changes_status
         self.is_opaque |= other.is_opaque
         self.appends_unseen |= other.appends_unseen
+        self.opens_unknown |= other.opens_unknown
 
 
 class ProjectFiles:

@@ -51,6 +51,7 @@ class References(NamedTuple):
     appended: frozenset[str] = frozenset()  # those of `written` that it appends to
     is_opaque: bool = False  # it runs code that may write files besides those in `written`
     appends_unseen: bool = False  # that code appends to some file, or uses a database
+    opens_unknown: bool = False  # it opens paths that only the running task knows, and may take them from a list
     circumstances: frozenset[str] = frozenset()  # the keys that it tests for, and `$USER` and the like
     guessed: frozenset[tuple[str, str]] = frozenset()  # folders that a script is given, each with one of `globs`
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
@@ -131,6 +132,7 @@ class Scanner:
         rest = (
             found.is_opaque or any(starmap(_may_overlap, product(found.filled, found.globs))),
             found.appends_unseen,
+            found.opens_unknown,
             frozenset(found.circumstances),
             frozenset(found.guessed),
             frozenset(found.computed - found.filled),

@@ -257,11 +257,11 @@ class ListedFiles:
         if "\0" in text or not (_is_named_like_list(key) or key.endswith(_OF_SETTINGS) or _may_hold_path(text)):
             return
         disk, setting = self._disk, ""
-        folders = {disk.root, disk.parent(disk.path(key))}
+        folders = {disk.root, disk.parent(key if key[0] == "/" else disk.path(key))}
 
         @cache
-        def keys_of(word: str, is_folder: bool) -> list[str]:
-            is_path = is_folder or looks_like_path(word.replace(" ", "_").rstrip("/"))
+        def keys_of(word: str, is_bare: bool) -> list[str]:
+            is_path = is_bare or looks_like_path(word.replace(" ", "_").rstrip("/"))
             return [*filter(None, {disk.key(word, folder) for folder in folders} - {key})] if is_path else []
 
         # A task's report may mention its inputs in passing, as that of `wc` does.
@@ -269,22 +269,25 @@ class ListedFiles:
         for line in _COMMENT_OR_URL.sub("", text).splitlines():
             row = [*filter(None, map(str.strip, _BETWEEN_VALUES.split(line)))]
             for at, value in enumerate(row):
-                is_folder = at > 0 and row[at - 1] == setting and value.rstrip("/") in self._top_folders
+                is_bare = (row[at - 1] == setting if at else line.strip() == value) and value.rstrip(
+                    "/"
+                ) in self._top_names
                 for word in [value] if is_report or " " not in value else [value, *value.split()]:
-                    if is_folder or _may_hold_path(word):
-                        yield from (_Entry(each, setting, row) for each in keys_of(word, is_folder))
+                    if is_bare or _may_hold_path(word):
+                        yield from (_Entry(each, setting, row) for each in keys_of(word, is_bare))
                     if word.replace("-", "_").isidentifier():
                         setting = word
 
     @cached_property
-    def _top_folders(self) -> set[str]:
-        return {path[:-1] for path in glob.glob("*/")}
+    def _top_names(self) -> set[str]:
+        """A word with no slash and no ending is a path only if it is one of these, and is a whole value."""
+        return set(glob.glob("*"))
 
 
 def _start_of(key: str, limit: int) -> bytes:
     """The scanner's view is not asked, since it would scan everything anew whenever a task remakes this file."""
     try:
-        if key[0] != "/" and os.path.isfile(key):  # opening a named pipe would wait for a writer
+        if os.path.isfile(key):  # opening a named pipe would wait for a writer
             with open(key, "rb") as stream:
                 return stream.read(limit)
     except OSError:

@@ -95,7 +95,7 @@ class Mentions:
 
     def of(self, task: Task) -> References:
         named, is_action = self._in_own_text(task), callable(task.declaration.run)
-        return self._with_listed(task, named, is_action) if named.is_opaque else named
+        return self._with_listed(task, named, is_action) if named.is_opaque or named.opens_unknown else named
 
     def _in_own_text(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
@@ -156,7 +156,8 @@ class Mentions:
         """What a Python action names, together with the commands that it has run."""
         env = filled_env(task)
         found = self._join([self.scanner.command(command, env) for command in commands])
-        return self._join([self.of(task), self._with_listed(task, found, False) if found.is_opaque else found])
+        may_read_list = found.is_opaque or found.opens_unknown
+        return self._join([self.of(task), self._with_listed(task, found, False) if may_read_list else found])
 
     def forget(self, key: str) -> None:
         """Call when a file has been made or edited. If it is a script, it may name other files now."""
@@ -283,7 +284,7 @@ class Mentions:
         if not parts:
             return NOTHING
         files, written, variables, globs, changes_status, runs, appended, *rest = zip(*parts, strict=True)
-        is_opaque, appends_unseen, circumstances, *others = rest
+        is_opaque, appends_unseen, opens_unknown, circumstances, *others = rest
         joint = References(
             frozenset(key for keys in files for key in keys if key != INPUT and OUTPUT not in key),
             frozenset(key for keys in written for key in keys if key == INPUT or not (INPUT in key or OUTPUT in key)),
@@ -294,6 +295,7 @@ class Mentions:
             frozenset(key for keys in appended for key in keys if INPUT not in key and OUTPUT not in key),
             any(is_opaque),
             any(appends_unseen),
+            any(opens_unknown),
             frozenset(name for names in circumstances for name in names if name != INPUT and OUTPUT not in name),
             *[frozenset().union(*sets) for sets in others],
         )

@@ -21,15 +21,15 @@ from typing import Any, NamedTuple
 
 from pwflow.config.settings import SETTINGS_FILES
 from pwflow.frontends.workflowfile.commands.filling import filled_env
-from pwflow.frontends.workflowfile.declaring.declaration import COMMAND_LINE, LONG_LIST
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
 from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import GROUP, Task, without_files
-from pwflow.model.paths import key_of, parents_of, show_some
+from pwflow.frontends.workflowfile.planning.task import Task
+from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.stamps import digest, last_written
 from pwflow.remote.finding import Listings, is_set_aside
 from pwflow.state.records import Input, Records, Success
@@ -85,21 +85,19 @@ class Undeclared:
         self._names_in = cache(_names_by_digest)
         self._tokens: dict[str, tuple[int, str]] = {}
         """By reference, each with the generation of the stat cache for which it holds."""
-        self._awaited: set[tuple[Task, str | Keys]] = set()
         self._stored_lists: dict[Keys, str] = {}
         self._list_tokens: dict[str, str] = {}
-        self._keys_in = cache(lambda reference: frozenset(entry[0] for entry in self._load(reference).files))
+        self.keys_in = cache(lambda reference: frozenset(entry[0] for entry in self.load(reference).files))
         self._changes_in = cache(self._compare_list)
-        self._group_for = cache(self._group_of_makers)
-        self._tracked = cache(_without_untracked)
+        self._without_untracked = cache(_without_untracked)
         self._newest_in = cache(lambda keys: max(filter(self._is_plain_source, keys), key=last_written, default=""))
         self.lists_of: dict[Task, list[Keys]] = {}
         """The lists with which tasks have been recorded in this pass."""
 
     def recorded(self, record: Success | None) -> Recorded:
-        return self._load(record.undeclared) if record and record.undeclared else _NOTHING
+        return self.load(record.undeclared) if record and record.undeclared else _NOTHING
 
-    def _load(self, reference: str) -> Recorded:
+    def load(self, reference: str) -> Recorded:
         if reference not in self._recorded:
             value = self._records.shared(reference) or {}
             files, globs, absent = value.get("files", []), value.get("globs", {}), []
@@ -129,7 +127,7 @@ class Undeclared:
         """Text that changes whenever anything that the reference lists may have."""
         generation, token = self._tokens.get(reference, (-1, ""))
         if generation != self._stat_cache.generation:
-            files, globs, variables, links, *_, lists = self._load(reference)
+            files, globs, variables, links, *_, lists = self.load(reference)
             parts = [self._stat_cache.token_if_any(entry[0]) for entry in files]
             parts += [self._plan.locations.chain(link)[-1] for link in links]
             parts += [self._list_tokens.get(to) or self._list_tokens.setdefault(to, self.token(to)) for to in lists]
@@ -200,21 +198,21 @@ class Undeclared:
 
     def all_files(self, task: Task, named: References, opened: Iterable[str] = ()) -> list[str]:
         """`files`, with those in the task's lists."""
-        return self.files(task, named, chain(opened, *self._lists(task, named.lists)))
+        return self.files(task, named, chain(opened, *self.tracked(task, named.lists)))
 
-    def _lists(self, task: Task, lists: Iterable[Keys]) -> list[Keys]:
-        """Without what the task leaves out, and without the outputs that are made after it."""
+    def tracked(self, task: Task, lists: Iterable[Keys]) -> list[Keys]:
+        """The lists without what the task leaves out, and without those of outputs that are made after it."""
         untracked, comes_before = task.declaration.properties.untracked, self._mentions.comes_before
-        lists = [self._tracked(keys, untracked, self._plan.root) for keys in lists] if untracked else lists
+        lists = [self._without_untracked(keys, untracked, self._plan.root) for keys in lists] if untracked else lists
         return [keys for keys in lists if keys and task.name not in comes_before.get(keys, ())]
 
     def store_lists(self, task: Task, lists: Iterable[Keys]) -> list[str]:
         """Returns their references. Each list is stored as it is at the first call, so call before the task starts."""
-        lists = self._lists(task, lists)
+        lists = self.tracked(task, lists)
         for keys in lists:
             if keys not in self._stored_lists:
                 missing = self._missing_listed(keys)
-                value: dict[str, Any] = {"made": True} if self._group_for(keys) else {}
+                value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, keys)) else {}
                 value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in sorted(keys - missing)]
                 value["listed"] = sorted(map(concealed, missing))
                 self._stored_lists[keys] = reference = self._records.share(value)
@@ -291,12 +289,15 @@ class Undeclared:
         return name not in (task.declaration.properties.env or ()) and not self._mentions.is_untracked(task, "$" + name)
 
     def store_again(self, task: Task, record: Success | None) -> str:
-        """`store`, for a task that is taken as up to date. What its action was seen to read stays on record."""
-        named = self._mentions.of(task)
-        before = self.recorded(record) if callable(task.declaration.run) else _NOTHING
+        """`store`, for a task that is taken as up to date. What its action was seen to read stays on record.
+
+        So does what a list or script has named that is not here now, as a temp is not.
+        """
+        named, is_all_here = self._mentions.of(task), all(map(os.path.lexists, task.reads[:LONG_LIST]))
+        before = self.recorded(record) if callable(task.declaration.run) or not is_all_here else _NOTHING
         files = self.files(task, named, [entry[0] for entry in before.files])
         variables = {*named.variables, *before.variables}
-        lists = named.lists.union(map(self._keys_in, before.lists))
+        lists = named.lists.union(map(self.keys_in, before.lists))
         return self.store(task, files, {*named.globs, *before.globs}, variables, lists, before)
 
     def basis(self, task: Task) -> str:
@@ -315,7 +316,7 @@ class Undeclared:
         changed = [key for key in changed if self._change_counts(task, key)]
         properties = task.declaration.properties
         for reference in lists:
-            if task.name not in self._mentions.comes_before.get(self._keys_in(reference), ()):
+            if task.name not in self._mentions.comes_before.get(self.keys_in(reference), ()):
                 for keys, more in zip((changed, to_be_made), self._changes_in(reference), strict=True):
                     is_filtered = properties.untracked or properties.after or properties.checkpoint
                     keys += [key for key in more if self.counts(task, key)] if is_filtered else more
@@ -342,7 +343,7 @@ class Undeclared:
         return changed, to_be_made
 
     def _compare_list(self, reference: str) -> tuple[list[str], list[str]]:
-        changed, to_be_made = self._compare(self._load(reference).files)
+        changed, to_be_made = self._compare(self.load(reference).files)
         return [key for key in changed if not self.is_written(key)], to_be_made
 
     def _change_counts(self, task: Task, key: str) -> bool:
@@ -387,8 +388,8 @@ class Undeclared:
     def unrecorded(self, task: Task, record: Success | None) -> list[str]:
         """The sources that the task names, and of which its record says nothing."""
         named, recorded = self._mentions.of(task), self.recorded(record)
-        known = [{entry[0] for entry in recorded.files}, *map(self._keys_in, recorded.lists)]
-        files = self.files(task, named, filter(None, map(self._newest_in, self._lists(task, named.lists))))
+        known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
+        files = self.files(task, named, filter(None, map(self._newest_in, self.tracked(task, named.lists))))
         return [key for key in files if not any(key in keys for keys in known) and self._is_plain_source(key)]
 
     def _is_plain_source(self, key: str) -> bool:
@@ -410,54 +411,6 @@ class Undeclared:
         files = [key for key in self.expected(task, record) if not (self._is_absent(key) or self.is_written(key))]
         variables = sorted({*self._mentions.of(task).variables, *self.recorded(record).variables})
         return files + ["$" + name for name in variables if self.counts_variable(task, name)]
-
-    def wait_for_recorded(self, tasks: list[Task]) -> list[Task]:
-        """Make tasks wait for the outputs that their records name. Returns as `Plan.add_after` does."""
-        found = ((task, self._load(to)) for task in tasks if (to := self._records.undeclared(task.name)))
-        return self._wait(
-            tasks, ((task, [entry[0] for entry in to.files], map(self._keys_in, to.lists)) for task, to in found)
-        )
-
-    def wait_for_named(self, tasks: list[Task], unsettled: list[Task]) -> list[Task]:
-        """The same for the outputs that the text of the unsettled tasks names."""
-        of, plain = self._mentions.of, self._mentions.plain_rules
-        found = (
-            (task, of(task)) for task in unsettled if task.has_action and (task.reads or task.declaration not in plain)
-        )
-        return self._wait(
-            tasks, ((task, to.files - to.written, to.lists) for task, to in found if to.files or to.lists)
-        )
-
-    def _wait(self, tasks: list[Task], named: Iterable[tuple[Task, Iterable[str], Iterable[Keys]]]) -> list[Task]:
-        mentions, plan = self._mentions, self._plan
-        wanted: dict[Task, list[tuple[Task, str | Keys]]] = {}
-        """For each task, the makers to wait for, each with the name by which `comes_before` knows it."""
-        for task, keys, lists in named:
-            for key in filter(mentions.is_made, keys):
-                is_declared = key in task.reads or key in task.makes
-                is_declared = is_declared or task.name in plan.registry.outputs_with_log(key)
-                if not (is_declared or (task, key) in self._awaited or mentions.is_untracked(task, key)):
-                    self._awaited.add((task, key))
-                    if maker := plan.maker_of(key):
-                        wanted.setdefault(task, []).append((maker, maker.name))
-            for each in self._lists(task, lists):
-                if (task, each) not in self._awaited and (group := self._group_for(each)):
-                    self._awaited.add((task, each))
-                    wanted.setdefault(task, []).append((group, each))
-        if not wanted:
-            return tasks
-        tasks = plan.add_after(tasks, {task: [maker for maker, _ in pairs] for task, pairs in wanted.items()})
-        for task, pairs in wanted.items():
-            deps = set(task.deps)
-            for name in (name for maker, name in pairs if maker not in deps):
-                mentions.comes_before.setdefault(name, set()).add(task.name)
-        return tasks
-
-    def _group_of_makers(self, keys: Keys) -> Task | None:
-        """One task that stands for the makers of a list, so that its many readers do not each wait for all of them."""
-        made = sorted(filter(self._mentions.is_made, keys))
-        makers = [*dict.fromkeys(filter(None, map(self._plan.maker_of, made)))]
-        return without_files(f"the makers of {show_some(made)}", GROUP, COMMAND_LINE, makers) if makers else None
 
 
 def _without_untracked(keys: Keys, untracked: Iterable[str], root: str) -> Keys:

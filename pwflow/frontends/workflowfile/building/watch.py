@@ -150,7 +150,7 @@ class Reading:
         if named.is_opaque and ("commands" in result or not is_python):
             gone = [key for key, status in self.snapshot.items() if status and not os.path.lexists(key)]
             self._watch.edited_by_tasks.update(gone)
-        if not (changed or is_python) and names_nothing(named):
+        if not (changed or is_python or "opened" in result) and names_nothing(named):
             return {}, "", []
         opened, shown = self._accesses(result, named)
         self._watch.edited_by_tasks.update(task.reads if INPUT in shown else shown.intersection(task.reads))
@@ -193,6 +193,7 @@ class Reading:
                 is_unseen_log = key not in named.written and re.search(NAMED_LIKE_LOG, key)
                 is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
                 written[key] = LOG if is_log else state
+        written |= dict.fromkeys(self._mentions.filled_folders(named), LOG)
         self._mentions.writes.note(self._task, written)
         for key in own:
             self._watch.look(key)

@@ -28,7 +28,9 @@ _MAKES_FOLDER = re.compile(r"mkdir|makedirs|mkpath|dir[._]create|mkdirSync")
 _LISTS = dict.fromkeys(("listdir", "scandir", "iterdir", "readdir", "opendir", "readdirSync"), "/*")
 _LISTS |= dict.fromkeys(("walk", "walkdir", "copytree", "list.dirs"), "/**")
 _CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
-_READS = re.compile(r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require|getsize|stat")
+_READS = re.compile(
+    r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require|getsize|stat|from_pretrained|ImageFolder|dataset"
+)
 
 
 def value_of(variable: str) -> str:
@@ -113,6 +115,7 @@ class Facts:
                 each.make_folder(path)
             for path in filled(each, self.read):
                 each.mention(path, follow=False)
+                each.give(path)
             for path in filled(each, self.mentioned):
                 each.may_open(path)
                 if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from itertools import islice, product
 from typing import Any, NamedTuple, Protocol
 
 from pwflow.model.paths import key_of, parents_of
-from pwflow.remote.finding import Listings
+from pwflow.remote.finding import Listings, starting_with
 from pwflow.remote.variables import variables_sought
 
 UNKNOWN = "\x01"
@@ -36,6 +37,7 @@ Strings = tuple[str, ...]
 """The values that a variable or an expression may have."""
 
 _LIKE_A_PATH = re.compile(r"(?!-)[\w.+~/@%-]*(?:\.[A-Za-z]\w*|/[\w.+-]*[\w+-])")
+_may_be_name = re.compile(r"(?!/)(?=.*[^\W\d])[\w ./+-]+").fullmatch
 _NO_PATH = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]|://")  # UNKNOWN is a control character too
 # An unknown start may be any folder, so only the end of a file's name can follow it.
 _PARTLY_KNOWN = re.compile(rf"(?=.*\w)(?:{UNKNOWN}[\w.+-]*|[\w.+/-][\w .+/{UNKNOWN}-]*)").fullmatch
@@ -190,6 +192,12 @@ class Process:
             if len(path) < 4000 and not _NO_PATH.search(path) and (key := self.disk.key(path, self.disk.root)):
                 self.found.circumstances.add(LEAD + key)
 
+    def give(self, word: str) -> None:
+        """Note a word for unknown code, if it may be a folder or the start of names, as in `-x index/hg38`."""
+        key = self.pattern_key(word)
+        if key and _may_be_name(key) and not self.disk.is_file(key):
+            self.found.given.add(key)
+
     def look_for(self, path: str) -> None:
         """Note a path of which only the existence is asked."""
         if key := self.key(path):
@@ -303,6 +311,7 @@ class Findings:
         self.circumstances: set[str] = set()
         self.guessed: set[tuple[str, str]] = set()
         self.computed: set[str] = set()
+        self.given: set[str] = set()
         self.tested: set[str] = set()  # the keys of which it asks whether they exist
         self.folders: set[str] = set()  # those that it makes
         self.filled: set[str] = set()  # globs for the computed names that it writes
@@ -319,6 +328,7 @@ class Findings:
         self.circumstances |= other.circumstances
         self.guessed |= other.guessed
         self.computed |= other.computed
+        self.given |= other.given
         self.tested |= other.tested
         self.folders |= other.folders
         self.filled |= other.filled
@@ -343,6 +353,7 @@ class ProjectFiles:
         self._languages: dict[str, str | None] = {}
         self._plain_texts: set[str] = set()
         self._matches: dict[str, list[str]] = {}
+        self._sorted: dict[str, list[str]] = {}
         self.looked_at, self.patterns = self._is_file.keys(), self._matches.keys()
         """Live views of the caches. While there is no pattern, `forget` does nothing for a file not looked at."""
         self._installed: dict[str, bool] = {}
@@ -391,6 +402,13 @@ class ProjectFiles:
         if key not in self._is_file:
             self._is_file[key] = os.path.isfile(self._inside + key)
         return self._is_file[key]
+
+    def with_endings(self, key: str) -> list[str]:
+        """The files, other than scripts, whose names are this one with an ending."""
+        folder = os.path.dirname(key)
+        if folder not in self._sorted:
+            self._sorted[folder] = sorted(self._listings.glob(os.path.join(glob.escape(folder), "*")))
+        return [each for each in starting_with(self._sorted[folder], key + ".") if not language_of_suffix(each)]
 
     def glob(self, pattern: str, folder: str) -> list[str]:
         """The keys that match a pattern."""

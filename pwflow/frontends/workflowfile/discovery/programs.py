@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise, takewhile
 
 from pwflow.frontends.workflowfile.discovery.process import (
@@ -127,6 +127,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     else:
         process.found.is_opaque |= name not in _FILTERS
         _pass(process, arguments, stdin)
+        _give(process, () if name in _FILTERS else arguments)
 
 
 def reads_operands(argv: Sequence[str]) -> bool:
@@ -176,22 +177,36 @@ def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) 
         previous = word
 
 
+def _places_to_read(arguments: Sequence[str]) -> Iterator[str]:
+    """The arguments and the values of options, except where an option says that it is a place to write."""
+    for previous, word in pairwise(["", *arguments]):
+        option, _, path = word.rpartition("=")
+        if not (path.startswith("-") or re.fullmatch(FOLDER_TO_FILL, option or previous)):
+            yield path
+
+
+def _give(process: Process, arguments: Sequence[str]) -> None:
+    """An unknown program may read in the folders that it is given. A first bare word is mostly its subcommand."""
+    for path in _places_to_read(arguments):
+        if path is not arguments[0] or len(arguments) == 1 or "/" in path:
+            process.give(path)
+
+
 def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
     """A script that reads in a folder which it does not name may do so in each folder among its arguments."""
     found = process.found
-    if not found.in_any_folder:
-        return
     fills_folder = any(pattern.startswith("*/") for pattern in found.filled)
     if fills_folder and arguments[1:] and not any(word.startswith("-") for word in arguments):
         arguments = arguments[:-1]  # as with cp, the last one is where the results go
-    for previous, word in pairwise(["", *arguments]):
-        option, _, path = word.rpartition("=")
+    for path in _places_to_read(arguments):
         key = process.pattern_key(path)
-        if key and key.strip("./") and not re.fullmatch(FOLDER_TO_FILL, option or previous):
-            if os.path.isdir(process.disk.path(key)) or has_stand_in(key):
-                guessed = {glob.escape(key) + tail for tail in found.in_any_folder} - found.globs
-                found.globs |= guessed
-                found.guessed.update((key, pattern) for pattern in guessed)
+        if not found.in_any_folder:
+            if not fills_folder:
+                process.give(path)  # it may hand the folder to a library
+        elif key and key.strip("./") and (os.path.isdir(process.disk.path(key)) or has_stand_in(key)):
+            guessed = {glob.escape(key) + tail for tail in found.in_any_folder} - found.globs
+            found.globs |= guessed
+            found.guessed.update((key, pattern) for pattern in guessed)
 
 
 def _is_output(option: str, value: str) -> bool:
@@ -337,6 +352,8 @@ def _wrap(process: Process, name: str, arguments: Sequence[str], stdin: str | No
             return run(process, arguments[index:], stdin)
         else:
             _pass(process, [word])
+            if name != "find" and not re.fullmatch("-B|-v|--(?:bind|volume|pwd|prefix)|-p", previous):
+                _give(process, [previous if previous[:1] == "-" else "-", word])
             if word.replace("-", "_").replace(".", "_").isidentifier() and word[0] != "-":
                 _run_from_path(process, word, (UNKNOWN,))
         previous = word

@@ -56,6 +56,7 @@ class References(NamedTuple):
     guessed: frozenset[tuple[str, str]] = frozenset()  # folders that a script is given, each with one of `globs`
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
     in_any_folder: frozenset[str] = frozenset()  # the ends of globs for what it reads in a folder that it is told of
+    given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
 
 
@@ -137,6 +138,7 @@ class Scanner:
             frozenset(found.guessed),
             frozenset(found.computed - found.filled),
             frozenset(found.in_any_folder),
+            frozenset(found.given - found.folders - found.written),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 

@@ -22,7 +22,7 @@ from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References, Scanner, text_of
-from pwflow.frontends.workflowfile.freshness.completions import Completions
+from pwflow.frontends.workflowfile.freshness.completions import Completions, for_task
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
@@ -50,7 +50,7 @@ _FEW, _MOST_PAIRS = 100, 100_000
 
 def names_nothing(named: References) -> bool:
     others = named.written or named.variables or named.globs or named.appended
-    return not (named.files or others or named.computed or named.lists)
+    return not (named.files or others or named.computed or named.given or named.lists)
 
 
 class _RulePattern(NamedTuple):
@@ -78,7 +78,7 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
-        self._completions = Completions(plan, self._is_there, self.is_made)
+        self._completions = Completions(plan, self.scanner.disk, self._is_there, self.is_made)
         self.listed = ListedFiles(plan, records, self.scanner.disk, self.is_made, self._in_own_text, self._code_of)
         self._tasks_by_line: Counter[object] = Counter()
         self._tasks_counted = 0
@@ -114,10 +114,34 @@ class Mentions:
         if named.computed:
             params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
             named = self._with_guesses(task, named, self._completions.of(task, [*params], named.computed))
+        if named.given:
+            named = self._with_given(task, named)
         if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
             named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
         return named
+
+    def _with_given(self, task: Task, named: References) -> References:
+        """Add what lies behind the folders and starts of names that it gives away, unless its own files lie there."""
+        given, guesses, globs = set(), set[Keys](), set()
+        for key in self._filled([*named.given], task.wildcards or {}):
+            starts = f"{key}/", f"{key}."
+            if key in task.reads or any(path.startswith(starts) for path in task.makes) or self.is_untracked(task, key):
+                continue
+            by_line = {} if self.writes.writers_of(starts[0]) else self._completions.behind(key)
+            # The program may as well write there, which only a look around each attempt can tell.
+            if (sources := by_line.get(None)) and len(sources) > _FEW and self._is_costly(task, sources):
+                continue
+            given.add(key)
+            guesses.update(for_task(task, by_line))
+            if sources and not task.has_wildcards and os.path.isdir(key):
+                globs.add(glob.escape(key) + "/**")
+        return self._with_guesses(task, named._replace(given=frozenset(given), globs=named.globs | globs), guesses)
+
+    def filled_folders(self, named: References) -> list[str]:
+        """After an attempt, those of the `given` folders, with a slash, that hold only what tasks have put there."""
+        empty = (key for key in named.given if self.writes.writers_of(f"{key}/") or not self._completions.behind(key))
+        return [f"{key}/" for key in empty if os.path.isdir(key) and next(glob.iglob(f"{glob.escape(key)}/*"), None)]
 
     def _with_listed(self, task: Task, named: References, is_observed: bool) -> References:
         """Add the files that the task's config files name, and what the scripts among those name in turn."""

@@ -390,6 +390,8 @@ class Undeclared:
         named, recorded = self._mentions.of(task), self.recorded(record)
         known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
         files = self.files(task, named, filter(None, map(self._newest_in, self.tracked(task, named.lists))))
+        given = tuple(f"{folder}/" for folder in named.given)
+        files = [key for key in files if not key.startswith(given)]  # it may have written those
         return [key for key in files if not any(key in keys for keys in known) and self._is_plain_source(key)]
 
     def _is_plain_source(self, key: str) -> bool:

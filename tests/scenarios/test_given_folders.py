@@ -1,0 +1,78 @@
+"""A task depends on what lies in a folder, or behind the start of a name, that it gives to a program."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.testbed.needs import need
+
+# It prints all that is behind its last argument, or with FILL set writes there.
+SOURCE = r"""
+#include <stdio.h>
+#include <stdlib.h>
+int main(int count, char **words) {
+    char line[999], *last = words[count - 1];
+    if (getenv("FILL")) snprintf(line, 999, "mkdir -p %s; echo $$ > %s/%s", last, last, words[1]);
+    else snprintf(line, 999, "cat %s/* %s.* 2> /dev/null; true", last, last);
+    return system(line);
+}
+"""
+
+
+@pytest.fixture
+def env(project, tmp_path):
+    """It has the compiled program `tool` on its path."""
+    (tmp_path / "tool.c").write_text(SOURCE)
+    subprocess.run([need("cc", apt="gcc"), "-o", tmp_path / "tool", tmp_path / "tool.c"], check=True)
+    return {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize(
+    ("command", "folder"),
+    [
+        ("tool quant -i index", "index/"),
+        ("nice tool --genome index/{id}", "index/a/"),
+        ("tool -x index/hg", "index/hg."),
+        ("tool --bfile geno", "geno."),
+        ("tool --bfile geno/{id}", "geno/a."),
+        ("python3 call.py --model index", "index/"),
+    ],
+)
+def test_an_edit_there_reruns_the_task(project, env, command, folder):
+    project.write("call.py", "import subprocess, sys; subprocess.run(['tool', *sys.argv[1:]])")
+    project.workflow(f'rule("out/{{id}}", [], "{command} > {{output}}")')
+    project.write(folder + "one", "1")
+    for text in ("old", "new"):
+        project.write(folder + "two", text)
+        assert project.run("out/a", env=env).ran == ["out/a"]
+        assert project.read("out/a") == "1" + text
+        assert project.run("out/a", env=env).ran == []
+
+
+def test_a_task_waits_for_the_outputs_there_and_notices_a_new_file(project, env):
+    project.write("qc/0", "0")
+    project.workflow("""
+        rule("qc/{n}", [], "printf {n} > {output}")
+        task("default", [file("report", [], "tool qc > {output}"), "qc/1", "qc/2"])
+    """)
+    project.run("-j1", env=env)
+    assert project.read("report") == "012"
+    project.write("qc/3.txt", "3")
+    assert project.run(env=env).ran == ["report"]
+
+
+def test_a_folder_that_the_program_fills_reruns_nothing(project, env):
+    project.write("source", "old")
+    project.workflow("""
+        rule("out/{id}", "source", "FILL=1 tool {id} results; touch {output}")
+        task("default", ["out/a", "out/b", file("c", "source", "FILL=1 tool c results; touch {output}")])
+    """)
+    for text in ("one", "two", "three"):
+        project.write("source", text)
+        run = project.run(env=env)
+        assert len(run.ran) == 3 and "checked again" not in run.err
+        (project / "source").touch()
+        assert project.run(env=env).ran == []
+        assert project.run("--force", "out/a", env=env).ran == ["out/a"]
+        assert project.run(env=env).ran == []

@@ -325,3 +325,66 @@ def test_the_files_in_a_list_still_count_once_that_has_gone_as_a_temp(project, t
     project.write("data/ref.fa", "new")
     project.run()
     assert project.read("all") == "new"
+
+
+# It opens what it is told by a way that no reader of its text could follow.
+OPAQUE = "import os; os.system(bytes.fromhex('{}').decode())".format(b"cat data/ref.fa; echo $DEPTH".hex())
+ARGUMENTS = "import argparse; parser = argparse.ArgumentParser(); parser.add_argument('--raw-dir', default='data')\n"
+HYDRA = f"main = dict; main(config_path='conf', config_name='top')\n{OPAQUE}"
+READER = "open('data/ref.fa')"
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "files"),
+    [
+        (OPAQUE, "a.ini", {"a.ini": "[paths]\nroot = data\nref = %(root)s/ref.fa\n"}),
+        (OPAQUE, "a.yml", {"a.yml": "paths:\n  root: data\nref: ${paths.root}/ref.fa\n"}),
+        (OPAQUE, "a.yml", {"a.yml": "ref: ${oc.env:RAW}/ref.fa\n"}),
+        (OPAQUE, "a.json", {"a.json": '{"genomes": "data/r*.fa"}'}),
+        (OPAQUE, "a.json ref", {"a.json": '{"genome": "data/{name}.fa"}'}),
+        (f"'index'; {OPAQUE}", "a.yml", {"a.yml": "index: data/ref\n"}),
+        (OPAQUE, "a.yml", {"a.yml": "_target_: models.net.Net\n", "models/net.py": READER}),
+        (OPAQUE, "models.net", {"models/net.py": READER}),
+        (f"import sys; __import__(sys.argv[1]); {OPAQUE}", "net", {"net.py": READER}),
+        (HYDRA, "", {"conf/top.yaml": "defaults:\n  - model: a\n", "conf/model/a.yaml": "w: data/ref.fa"}),
+        (HYDRA, "model=b", {"conf/top.yaml": "a: data/other.fa", "conf/model/b.yaml": "w: data/ref.fa"}),
+        (f"load_dotenv = dict; load_dotenv(); {OPAQUE}", "", {".env": "REF=data/ref.fa"}),
+        (ARGUMENTS + "print(open(parser.parse_args().raw_dir + '/ref.fa').read())", "", {}),
+        ("import lib; lib.show('data')", "", {"lib.py": "def show(folder): print(open(folder + '/ref.fa').read())"}),
+        (f"lambda row: open(row['dir'] + '/ref.fa'); {OPAQUE}", "m.csv", {"m.csv": "id,dir\na,data\n"}),
+        (OPAQUE, "a.json", {"a.json": '{"title": "run #1", "ref": "data\\/ref.fa"}'}),
+        (OPAQUE, "a.yml", {"a.yml": "ref: file://data/ref.fa"}),
+        (OPAQUE, "a.md", {"a.md": "See ![this](data/ref.fa)."}),
+    ],
+    ids="""ini yaml variable glob template start class module import defaults override dotenv option library table
+    escaped url markdown""".split(),
+)
+def test_a_path_that_is_put_together_counts(project, tool, script, arguments, files):
+    for name, text in (files | {"run.py": script}).items():
+        project.write(name, text)
+    project.workflow(f'file("out", [], "python3 run.py {arguments} > {{output}}")')
+    for text in ("old", "new"):
+        project.write("data/ref.fa", text)
+        project.run(env={"RAW": "data"})
+        assert project.read("out").strip() == text
+        assert project.run(env={"RAW": "data"}).ran == []
+
+
+def test_a_variable_that_only_a_config_file_names_counts(project, tool):
+    project.write("run.py", OPAQUE)
+    project.write("a.yml", "depth: ${DEPTH}\n")
+    project.workflow('file("out", [], "python3 run.py a.yml > {output}")')
+    for depth in "12":
+        project.run(env={"DEPTH": depth})
+        assert project.read("out") == f"old{depth}\n"
+
+
+def test_a_script_that_opens_its_samples_file_in_a_folder_does_not_depend_on_the_others(project):
+    project.write("run.py", "import sys; print(open(f'{sys.argv[1]}/{sys.argv[2]}.fq').read())")
+    project.workflow('rule("{id}.out", [], "python3 run.py reads {id} > {output}")')
+    for name in "ab":
+        project.write(f"reads/{name}.fq", "old")
+    project.run("a.out", "b.out")
+    for name in "bc":
+        project.write(f"reads/{name}.fq", "new")
+    assert project.run("a.out", "b.out", "c.out").ran == ["b.out", "c.out"]

@@ -27,6 +27,7 @@ LOOKS = re.compile(r"(?:(?:file|dir)[._]|l)?exists?|is_?(?:file|dir|path|folder)
 _MAKES_FOLDER = re.compile(r"mkdir|makedirs|mkpath|dir[._]create|mkdirSync")
 _LISTS = dict.fromkeys(("listdir", "scandir", "iterdir", "readdir", "opendir", "readdirSync"), "/*")
 _LISTS |= dict.fromkeys(("walk", "walkdir", "copytree", "list.dirs"), "/**")
+_SHOWS = re.compile(r"print|cat|message|info|debug|warn(?:ing)?|error|get|getLogger|add_parser|set_\w+|[xy]?label")
 _CHANGES_STATUS = re.compile(r"(?:Sys\.|file\.)?(?:l?chmod|l?chown|link|hardlink_to)")
 _READS = re.compile(
     r"(?i).*(?:open|read|load|source).*|genfromtxt|fromfile|parse|scan|include|require|getsize|stat|from_pretrained|ImageFolder|dataset"
@@ -49,6 +50,7 @@ class Facts:
     def __init__(self) -> None:
         self.read: list[str] = []
         self.mentioned: list[str] = []  # strings passed to unknown functions, which count only if they are files
+        self.passed: list[str] = []  # all such strings, since even a bare word may be a folder
         self.written: list[str] = []
         self.looked_for: list[str] = []
         self.made_folders: list[str] = []
@@ -96,6 +98,7 @@ class Facts:
         elif function in _LISTS:
             self.listed(values if is_target else (), _LISTS[function])
         else:
+            self.passed += () if _SHOWS.fullmatch(function) else values
             self.mentioned += [value for value in values if "." in value or "/" in value or VARIABLE_START in value]
 
     def apply(self, process: Process) -> None:
@@ -121,13 +124,15 @@ class Facts:
                 if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)):
                     if each.disk.is_file(key) or has_stand_in(key):
                         each.read(path)
+            for path in filled(each, self.passed):
+                each.pass_folder(path)
             for pattern in filled(each, self.globs):
                 each.read_matches(pattern)
                 if UNKNOWN in pattern:
                     each.may_open(pattern)
             for path in filled(each, [*self.globs, *self.read]):
                 if path.startswith(UNKNOWN + "/") and path.replace(UNKNOWN, "").isprintable():
-                    each.found.in_any_folder.add(re.sub(f"{UNKNOWN}+", "*", path[1:]))
+                    each.found.in_any_folder.add(path[1:])
             for command, folder in self.commands:
                 child = each.child()
                 child.change_folder(next(filled(each, [folder]), UNKNOWN))

@@ -198,6 +198,12 @@ class Process:
         if key and _may_be_name(key) and not self.disk.is_file(key):
             self.found.given.add(key)
 
+    def pass_folder(self, word: str) -> None:
+        """Note a word for code that may read in whatever folder it is told, if that is one."""
+        key = self.pattern_key(word)
+        if key and _may_be_name(key) and (os.path.isdir(self.disk.path(key)) or has_stand_in(key)):
+            self.found.passed.add(key)
+
     def look_for(self, path: str) -> None:
         """Note a path of which only the existence is asked."""
         if key := self.key(path):
@@ -259,6 +265,8 @@ class Process:
     def _maybe_read(self, word: str, follow: bool) -> None:
         self.may_open(word)
         key = self.key(word) or self._guess(word)
+        if follow and (module := self.disk.module_file(word)):
+            self.run(self.disk.path(module), "python", (UNKNOWN,))
         if key and (
             looks_like_path(word) or self.disk.is_file(key) or self.disk.output_at(key) or has_stand_in(self.folder)
         ):
@@ -309,13 +317,13 @@ class Findings:
         self.runs: set[Invocation] = set()
         self.appended: set[str] = set()
         self.circumstances: set[str] = set()
-        self.guessed: set[tuple[str, str]] = set()
         self.computed: set[str] = set()
         self.given: set[str] = set()
         self.tested: set[str] = set()  # the keys of which it asks whether they exist
         self.folders: set[str] = set()  # those that it makes
         self.filled: set[str] = set()  # globs for the computed names that it writes
-        self.in_any_folder: set[str] = set()  # globs for what it reads in a folder whose name it is given
+        self.in_any_folder: set[str] = set()  # what it reads in a folder whose name it is given, for `in_folder`
+        self.passed: set[str] = set()  # the folders that it is given, or that its code passes to functions
         self.changes_status = self.is_opaque = self.appends_unseen = self.opens_unknown = False
 
     def add(self, other: Findings) -> None:
@@ -326,7 +334,7 @@ class Findings:
         self.runs |= other.runs
         self.appended |= other.appended
         self.circumstances |= other.circumstances
-        self.guessed |= other.guessed
+        self.passed |= other.passed
         self.computed |= other.computed
         self.given |= other.given
         self.tested |= other.tested
@@ -403,6 +411,14 @@ class ProjectFiles:
             self._is_file[key] = os.path.isfile(self._inside + key)
         return self._is_file[key]
 
+    def module_file(self, word: str) -> str | None:
+        """The project's module that a dotted name such as `models.resnet` or `models.resnet.Net` leads to."""
+        parts = word.split(".")
+        if len(parts) < 2 or not all(map(str.isidentifier, parts)):
+            return None
+        stems = "/".join(parts), *(["/".join(parts[:-1])] if parts[2:] or parts[1][0].isupper() else ())
+        return next(filter(os.path.isfile, (f"{top}{stem}.py" for stem in stems for top in ("", "src/"))), None)
+
     def with_endings(self, key: str) -> list[str]:
         """The files, other than scripts, whose names are this one with an ending."""
         folder = os.path.dirname(key)
@@ -468,6 +484,12 @@ class ProjectFiles:
 
             self._installed[key] = not key.startswith("..") and not Project(self.root).owns(self.path(key))
         return self._installed[key]
+
+
+def in_folder(key: str, tail: str) -> tuple[str, str]:
+    """Joins a folder and one of `Findings.in_any_folder`, and says whether that is a "glob" or a "computed" name."""
+    pattern = re.sub(f"{UNKNOWN}+", "*", tail)
+    return ("computed", key + pattern) if UNKNOWN in tail and "*" not in tail else ("glob", glob.escape(key) + pattern)
 
 
 def language_of_interpreter(name: str) -> str | None:

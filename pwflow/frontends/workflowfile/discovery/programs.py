@@ -13,7 +13,6 @@ from pwflow.frontends.workflowfile.discovery.process import (
     INPUT,
     UNKNOWN,
     Process,
-    has_stand_in,
     language_of_interpreter,
 )
 
@@ -48,7 +47,7 @@ _COMPILER = re.compile(
 )
 _SOURCE_ENDINGS = "[cCfFhH] [ch]pp [ch]xx c[cu] [fF][09][0-9] tex bib mk".split()
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
-FOLDER_TO_FILL = r"-o|--?(?:out|log|dest|save|tmp|temp|work|cache|scratch).*"
+_FOLDER_TO_FILL = r"-o|--?(?:out|log|dest|save|tmp|temp|work|cache|scratch).*"
 SETTINGS_ENDINGS = "ya?ml|toml|ini|cfg|conf|opts?"
 is_settings_file = re.compile(rf"\.(?:{SETTINGS_ENDINGS}|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -181,7 +180,7 @@ def _places_to_read(arguments: Sequence[str]) -> Iterator[str]:
     """The arguments and the values of options, except where an option says that it is a place to write."""
     for previous, word in pairwise(["", *arguments]):
         option, _, path = word.rpartition("=")
-        if not (path.startswith("-") or re.fullmatch(FOLDER_TO_FILL, option or previous)):
+        if not (path.startswith("-") or re.fullmatch(_FOLDER_TO_FILL, option or previous)):
             yield path
 
 
@@ -199,14 +198,10 @@ def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
     if fills_folder and arguments[1:] and not any(word.startswith("-") for word in arguments):
         arguments = arguments[:-1]  # as with cp, the last one is where the results go
     for path in _places_to_read(arguments):
-        key = process.pattern_key(path)
-        if not found.in_any_folder:
-            if not fills_folder:
-                process.give(path)  # it may hand the folder to a library
-        elif key and key.strip("./") and (os.path.isdir(process.disk.path(key)) or has_stand_in(key)):
-            guessed = {glob.escape(key) + tail for tail in found.in_any_folder} - found.globs
-            found.globs |= guessed
-            found.guessed.update((key, pattern) for pattern in guessed)
+        if found.in_any_folder:
+            process.pass_folder(path)
+        elif not fills_folder:
+            process.give(path)  # it may hand the folder to a library
 
 
 def _is_output(option: str, value: str) -> bool:

@@ -296,6 +296,13 @@ class _Reader:
         elif name in ("import_module", "__import__", "run_module"):
             package = self._any_of(arguments[1:2] or [keywords.get("package", _ANYTHING)])[0]
             facts.imports += [_import_of(each, package) for each in first]
+            facts.read += [UNKNOWN + ".py"] * any(_import_of(each, package) == ("", (), 0) for each in first)
+        elif name in ("load_dotenv", "dotenv_values") and not arguments and "dotenv_path" not in keywords:
+            facts.read += ".env", f"{self._own_folder}/.env"
+        elif name in ("main", "initialize") and "config_path" in keywords:  # of Hydra
+            names = self._any_of([keywords["config_name"]]) if "config_name" in keywords else ("config",)
+            files = joined([(self._own_folder,), self._values(keywords["config_path"]), names], "/")
+            facts.read += [file.removesuffix(".yaml") + ".yaml" for file in files]
         elif name in ("run_path", "spec_from_file_location", "SourceFileLoader", "load_source", "execfile"):
             facts.included += self._values(arguments[-1]) if arguments else ()
         elif name == "exec":
@@ -449,9 +456,13 @@ class _Reader:
                         return self._values(value)
         return (UNKNOWN,) if isinstance(node.slice, ast.Slice) else self._values(node.value)
 
+    @property
+    def _own_folder(self) -> str:
+        return self._disk.parent(self._known["__file__"][0])
+
     def _package(self, node: ast.expr) -> Strings:
         """The folders that a package may have. One that is not spelled out is taken for this module's own."""
-        name, own = self._any_of([node])[0].replace(".", "/"), self._disk.parent(self._known["__file__"][0])
+        name, own = self._any_of([node])[0].replace(".", "/"), self._own_folder
         return (own,) if UNKNOWN in name else (self._disk.path(name), self._disk.path("src/" + name), f"{own}/{name}")
 
     def _result(self, node: ast.Call) -> Strings:

@@ -23,6 +23,7 @@ from pwflow.frontends.workflowfile.discovery.process import (
     Invocation,
     Process,
     ProjectFiles,
+    in_folder,
     may_be_script,
 )
 
@@ -55,12 +56,12 @@ class References(NamedTuple):
     circumstances: frozenset[str] = frozenset()  # the keys that it tests for, and `$USER` and the like
     guessed: frozenset[tuple[str, str]] = frozenset()  # folders that a script is given, each with one of `globs`
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
-    in_any_folder: frozenset[str] = frozenset()  # the ends of globs for what it reads in a folder that it is told of
+    in_any_folder: frozenset[str] = frozenset()  # what it reads in a folder that it is told of, for `in_folder`
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
 
 
-_NOTHING = References(frozenset(), frozenset(), frozenset())
+NOTHING = References(frozenset(), frozenset(), frozenset())
 
 
 class Scanner:
@@ -81,7 +82,7 @@ class Scanner:
         if isinstance(command, str):
             return self._scan(env, lambda process: self._languages.run_text(process, "shell", command))
         argv = [word.replace("\0", UNKNOWN) for word in command]
-        return self._scan(env, lambda process: programs.run(process, argv)) if argv else _NOTHING
+        return self._scan(env, lambda process: programs.run(process, argv)) if argv else NOTHING
 
     def value(self, text: str) -> References:
         """Scan a string from `params` or `env`, which may be a path or hold some."""
@@ -91,7 +92,7 @@ class Scanner:
             if 1 < len(words := text.split()) < 100:
                 programs.run(process, ["", *(word.strip("\"'") for word in words)])
 
-        return _NOTHING if "\0" in text else self._scan({}, mention)
+        return NOTHING if "\0" in text else self._scan({}, mention)
 
     def script(self, key: str, runs: Iterable[Invocation] = ()) -> References:
         """Scan a declared input, if it is a script. `runs` says how the task's command starts it."""
@@ -100,7 +101,7 @@ class Scanner:
             if run.language in COMPILED and COMPILED[run.language](key):
                 language = run.language
         if not language or key[0] == "/":
-            return _NOTHING
+            return NOTHING
 
         def start(process: Process) -> None:
             ways = [run for run in runs if run.language in (None, language)]
@@ -128,6 +129,10 @@ class Scanner:
         files = frozenset(self.disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         runs, appended = frozenset(found.runs), frozenset(found.appended)
+        inside = [(key, *in_folder(key, tail)) for key in found.passed - found.folders for tail in found.in_any_folder]
+        guessed = {(key, pattern) for key, kind, pattern in inside if kind == "glob" and pattern not in found.globs}
+        found.globs.update(pattern for _, pattern in guessed)
+        found.computed.update(pattern for _, kind, pattern in inside if kind == "computed")
         # A glob with one possible match tells whether that exists, even if it is a folder.
         globs = frozenset([*found.globs, *map(glob.escape, found.tested - found.folders - found.written)])
         rest = (
@@ -135,7 +140,7 @@ class Scanner:
             found.appends_unseen,
             found.opens_unknown,
             frozenset(found.circumstances),
-            frozenset(found.guessed),
+            frozenset(guessed),
             frozenset(found.computed - found.filled),
             frozenset(found.in_any_folder),
             frozenset(found.given - found.folders - found.written),

@@ -6,34 +6,35 @@ its maker is not given the file, or is waited for anyway, or the reader's code u
 
 from __future__ import annotations
 
-import glob
-import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from pwflow.frontends.workflowfile.commands.filling import fill_text
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, Declaration
-from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, looks_like_path, may_be_script
-from pwflow.frontends.workflowfile.discovery.programs import FOLDER_TO_FILL, SETTINGS_ENDINGS
-from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
+from pwflow.frontends.workflowfile.discovery.config_files import (
+    OF_SETTINGS,
+    ConfigReader,
+    Entry,
+    group_file,
+    is_named_like_list,
+    is_text_format,
+)
+from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, in_folder, may_be_script
+from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task, upstream
 from pwflow.model.paths import parents_of
 from pwflow.state.records import Records
 
-_is_named_like_list = re.compile(
-    rf"(?i)(?:\.(?:{SETTINGS_ENDINGS}|config|nml|fofn|list|mk)|makefile"
-    r"|(?:conf|param|setting|option|inputs|samples|sheet|manifest|files|list)[^/]*\.(?:json|xml|[ct]sv|txt))$"
-).search
-_is_text_format = re.compile(r"(?i)\.(?:jsonl?|xml|[ct]sv|tab|txt|lst|inp?)$").search
-_OF_SETTINGS = ".json", ".xml"  # unlike tables, these often hold settings
-_may_hold_path = re.compile(r"\.[A-Za-z]|/").search
-_COMMENT_OR_URL = re.compile(r"""(?m)(?:^|\s)#.*|://[^\s"',<]*""")
-_BETWEEN_VALUES = re.compile(r"""[\t,;:="'\[\]{}<>]|- """)
+_is_for_results = re.compile(r"(?i)out|log|dest|save|tmp|temp(?!l)|work|cache|scratch|result|.*_out").match
+_is_table = re.compile(r"(?i)\.(?:[ct]sv|tab|txt|li?st|fofn)$").search
+_PLACE = "place"  # a folder, or the start of names
+_CHOICE = re.compile(r"(?<![^\s+])([\w/]+)=([\w/-]+)")
 _NAME_IN_CODE = re.compile(r"""(?<=["'.${])[A-Za-z_][\w-]*""")
 _GLANCE, _START, _LONGEST = 2**10, 2**15, 2**25
 _ENOUGH = 100
@@ -54,13 +55,17 @@ class _Listing(NamedTuple):
 
     groups: list[_Group]
     rows: dict[str, list[str]]  # for each value, the sources on its lines
-    folders: dict[str, set[str]]  # by setting
+    vague: dict[str, set[tuple[str, str]]]  # by setting, the globs, templates and places, each with its kind
+    variables: frozenset[str]
+    is_table: bool  # it has no settings that a script could name
 
 
-class _Entry(NamedTuple):
-    key: str
-    setting: str  # the last word before it
-    row: list[str]  # the values on its line
+class Listed(NamedTuple):
+    """What a task may read by way of its config files."""
+
+    guesses: set[Keys]
+    of_other_samples: set[Keys]  # the inputs that only some tasks of a rule declare
+    others: References  # globs, variables, and what `Completions` has to resolve
 
 
 class ListedFiles:
@@ -77,6 +82,7 @@ class ListedFiles:
         self._plan = plan
         self._records = records
         self._disk = disk
+        self._reader = ConfigReader(disk)
         self._is_made = is_made
         self._named_by = named_by
         self._code_of = code_of
@@ -94,24 +100,34 @@ class ListedFiles:
         self.paths: set[str] = set()
         """All the sources that were found so far, whether or not they exist."""
 
-    def of(self, task: Task, named: References, is_observed: bool) -> tuple[set[Keys], set[Keys], set[str]]:
-        """The files that the task may read, those of them that are other samples' inputs, and globs for folders.
+    def of(self, task: Task, named: References, is_observed: bool) -> Listed | None:
+        """A task that `is_observed` reports what Python opens, so only the settings that it uses are guessed at."""
+        keys = [key for piece in pieces_of(task.reads) for key in self._long_lists.get(piece, self._that_list)]
+        keys += filter(self._listing, named.files)
+        if not keys:
+            return None
+        chosen = self._chosen_by_command(task, keys)
+        found, vague, variables = {frozenset(chosen)}, defaultdict[str, set[str]](set), frozenset[str]()
+        for listing in filter(None, map(self._listing, (*keys, *chosen))):
+            found.update(self._read_by(task, named, listing, is_observed))
+            variables |= frozenset() if is_observed else listing.variables
+            for kind, key in self._vague_for(task, named, listing, is_observed) if listing.vague else ():
+                vague[kind].add(key)
+        globs, computed, given = (frozenset(vague[kind]) for kind in ("glob", "computed", _PLACE))
+        others = NOTHING._replace(variables=variables, globs=globs, computed=computed, given=given)
+        if not task.has_wildcards:
+            return Listed(found, set(), others)
+        parts = [self._parts.get(some, self._split_by_sample) for some in found]
+        return Listed({common for common, _ in parts}, {varying for _, varying in parts if varying}, others)
 
-        A task that `is_observed` reports what Python opens, so only the settings that its code uses are guessed at.
-        """
-        given = [key for piece in pieces_of(task.reads) for key in self._long_lists.get(piece, self._that_list)]
-        found: set[Keys] = set()
-        globs: set[str] = set()
-        for key in (*given, *named.files):
-            if listing := self._listing(key):
-                found.update(self._read_by(task, named, listing, is_observed))
-                globs.update(self._globs(task, named, listing) if named.in_any_folder else ())
-        if not (found and task.has_wildcards):
-            return found, set(), globs
-        parts = [
-            self._parts.get(keys, lambda keys: (keys - self._per_sample, keys & self._per_sample)) for keys in found
-        ]
-        return {common for common, _ in parts}, {others for _, others in parts if others}, globs
+    def _split_by_sample(self, keys: Keys) -> tuple[Keys, Keys]:
+        return keys - self._per_sample, keys & self._per_sample
+
+    def _chosen_by_command(self, task: Task, keys: list[str]) -> list[str]:
+        """The files that arguments such as `model=resnet` choose beside a config file."""
+        run, configs = task.declaration.run, [key for key in keys[:LONG_LIST] if key.endswith((".yaml", ".yml"))]
+        choices = _CHOICE.findall(fill_text(run, task.wildcards)) if configs and isinstance(run, str) else []
+        return [*filter(None, (group_file(key, *choice) for key in configs for choice in choices))]
 
     def forget(self, key: str) -> None:
         """Call when a file has been made or edited."""
@@ -140,17 +156,36 @@ class ListedFiles:
                 if by_setting[setting].isdisjoint(task.makes):
                     yield by_setting[setting]
 
-    def _globs(self, task: Task, named: References, listing: _Listing) -> Iterator[str]:
-        """A script that reads in a folder which it does not name may do so in those of the settings that it uses."""
-        own = {folder for key in task.makes for folder in (key, *parents_of(key))}
-        for setting in listing.folders.keys() & frozenset().union(*self._names_in_code(task, named)):
-            for folder in () if re.fullmatch(FOLDER_TO_FILL, "-" + setting) else listing.folders[setting] - own:
-                yield from (glob.escape(folder) + tail for tail in named.in_any_folder)
+    def _vague_for(
+        self, task: Task, named: References, listing: _Listing, is_observed: bool
+    ) -> Iterator[tuple[str, str]]:
+        """A script has to use the setting of a place, while a program may use any."""
+        languages = {*map(self._disk.language, self._scripts(task, named))}
+        has_script = bool(languages - {"shell"}) and not listing.is_table
+        used = frozenset().union(*self._names_in_code(task, named))
+        settings: Iterable[str] = listing.vague
+        if (
+            len(listing.vague) > _ENOUGH and self._plan.count_of_line(task) > 1
+        ):  # a sheet, whose rows begin with samples
+            own = {*(task.wildcards or {}).values(), *re.split(r"[/.]", task.name)}
+            settings, has_script = [*filter(listing.vague.__contains__, own)], False
+        own_folders = {folder for key in task.makes for folder in (key, *parents_of(key))}
+        for setting in settings:
+            for kind, key in listing.vague[setting]:
+                if setting not in used and (is_observed or (has_script and kind == _PLACE)):
+                    continue
+                if kind != _PLACE or not (named.in_any_folder and os.path.isdir(key)):
+                    yield kind, key
+                elif key not in own_folders:
+                    yield from (in_folder(key, tail) for tail in named.in_any_folder)
+
+    def _scripts(self, task: Task, named: References) -> list[str]:
+        keys = (key for key in (*named.files, *task.reads[:LONG_LIST]) if key[0] != "/" and may_be_script(key))
+        return [*filter(self._disk.language, keys)]
 
     def _names_in_code(self, task: Task, named: References) -> set[Keys]:
         """For its command or action and for each of its scripts, the words that may be names of settings."""
-        keys = [key for key in (*named.files, *task.reads[:LONG_LIST]) if key[0] != "/" and may_be_script(key)]
-        scripts = [*filter(self._disk.language, keys)]
+        scripts = self._scripts(task, named)
         self._texts.update((key, self._disk.text(key)) for key in scripts if key not in self._texts)
         return {*map(self._names_in, [self._code_of(task), *map(self._texts.get, scripts)])}
 
@@ -178,33 +213,37 @@ class ListedFiles:
 
     def _listing(self, key: str) -> _Listing | None:
         if key not in self._listings:
-            files, entries = [key], []
+            files, entries, variables = [key], list[Entry](), set[str]()
             seen = {key}
             for file in files:  # the list grows meanwhile
-                for entry in self._entries(file):
-                    entries.append(entry)
-                    if entry.key not in seen and (_is_named_like_list(entry.key) or _is_text_format(entry.key)):
-                        seen.add(entry.key)
-                        if not self._is_made(entry.key):  # a result, of which the reader may know nothing
-                            files.append(entry.key)
-                            self._read_for[entry.key].add(key)
-            self._listings[key] = self._sorted(entries, {*files}) if entries else None
+                more, names = self._read(file)
+                entries += more
+                variables |= names
+                for inner in {entry.key for entry in more if entry.kind == "path"} - seen:
+                    seen.add(inner)
+                    # What a task makes is a result, of which the reader may know nothing.
+                    if (is_named_like_list(inner) or is_text_format(inner)) and not self._is_made(inner):
+                        files.append(inner)
+                        self._read_for[inner].add(key)
+            self._listings[key] = self._sorted(entries, variables, {*files}) if entries or variables else None
         return self._listings[key]
 
-    def _sorted(self, entries: list[_Entry], files: set[str]) -> _Listing:
+    def _sorted(self, entries: list[Entry], variables: set[str], files: set[str]) -> _Listing:
         plan, records = self._plan, self._records
         makers: dict[CallSite | None, Task | None] = {}
         keys: dict[CallSite | None, set[str]] = defaultdict(set)
         by_setting: dict[CallSite | None, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         rows: dict[str, list[str]] = defaultdict(list)
-        folders: dict[str, set[str]] = defaultdict(set)
-        for key, setting, row in entries:
-            if plan.registry.outputs_with_log(key):
+        vague: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for kind, key, setting, row in entries:
+            is_path = kind == "path"
+            if is_path and plan.registry.outputs_with_log(key):
                 continue
-            maker = plan.maker_of(key) if self._is_made(key) else None
-            if maker is None and os.path.isdir(key):
-                folders[setting].add(key)
-            elif maker or not (plan.unexpanded and records.knows(key)):  # a `later` may yet declare that
+            maker = plan.maker_of(key) if is_path and self._is_made(key) else None
+            is_vague = not maker and (not is_path or os.path.isdir(key) or self._starts_names(key))
+            if is_vague and not _is_for_results(setting):
+                vague[setting].add((_PLACE if is_path else kind, key))
+            if maker or not (is_vague or (plan.unexpanded and records.knows(key))):  # a `later` may yet declare that
                 site = maker.declaration.site if maker else None
                 makers.setdefault(site, maker)
                 by_setting[site][setting].add(key)
@@ -225,71 +264,36 @@ class ListedFiles:
             for site, maker in makers.items()
         ]
         short_rows = {value: some for value, some in rows.items() if len(some) <= LONG_LIST < len(keys[None])}
-        return _Listing(groups, short_rows, folders)
+        return _Listing(groups, short_rows, vague, frozenset(variables), all(map(_is_table, files)))
+
+    def _starts_names(self, key: str) -> bool:
+        has_longer = "/" in key and (self._plan.outputs_from(key + ".") or self._disk.with_endings(key))
+        return bool(has_longer) and not os.path.exists(key)
 
     def _code_if_given(self, maker: Task, files: set[str]) -> set[Keys] | None:
         named = self._named_by(maker)
         declared = [item for item in maker.parts.input + maker.parts.needs if type(item) is str] if maker.parts else ()
         return None if files.isdisjoint([*named.files, *maker.reads, *declared]) else self._names_in_code(maker, named)
 
-    def _entries(self, key: str) -> list[_Entry]:
+    def _read(self, key: str) -> tuple[list[Entry], set[str]]:
         """A file whose name does not suggest a list is taken for data, unless its start names a file."""
-        if _is_named_like_list(key):
-            return [*self._parse(key, _LONGEST)]
+        if is_named_like_list(key):
+            return self._reader.read(key, _LONGEST, False)
         kind = os.path.dirname(key).partition("/")[0], os.path.splitext(key)[1]
         is_likely_data = self._without_paths[kind] >= _ENOUGH
-        if (is_likely_data and kind[1] not in _OF_SETTINGS) or (
-            self._plan.producers.get(key) and not _is_text_format(key)
-        ):
-            return []
-        if may_be_script(key) and key[0] != "/" and self._disk.language(key):
-            return []
-        start = {entry.key for entry in self._parse(key, _GLANCE if is_likely_data else _START)}
-        if any(os.path.exists(path) or self._is_made(path) for path in start):
-            return [*self._parse(key, _LONGEST)]
-        self._without_paths[kind] += os.path.exists(key)
-        return []
-
-    def _parse(self, key: str, limit: int) -> Iterator[_Entry]:
-        """A relative path may start at the project's folder or at the file's own."""
-        data = _start_of(key, limit)
-        text = data.decode(json.detect_encoding(data), "replace")
-        if "\0" in text or not (_is_named_like_list(key) or key.endswith(_OF_SETTINGS) or _may_hold_path(text)):
-            return
-        disk, setting = self._disk, ""
-        folders = {disk.root, disk.parent(key if key[0] == "/" else disk.path(key))}
-
-        @cache
-        def keys_of(word: str, is_bare: bool) -> list[str]:
-            is_path = is_bare or looks_like_path(word.replace(" ", "_").rstrip("/"))
-            return [*filter(None, {disk.key(word, folder) for folder in folders} - {key})] if is_path else []
-
         # A task's report may mention its inputs in passing, as that of `wc` does.
-        is_report = self._plan.producers.get(key) and not _is_named_like_list(key)
-        for line in _COMMENT_OR_URL.sub("", text).splitlines():
-            row = [*filter(None, map(str.strip, _BETWEEN_VALUES.split(line)))]
-            for at, value in enumerate(row):
-                is_bare = (row[at - 1] == setting if at else line.strip() == value) and value.rstrip(
-                    "/"
-                ) in self._top_names
-                for word in [value] if is_report or " " not in value else [value, *value.split()]:
-                    if is_bare or _may_hold_path(word):
-                        yield from (_Entry(each, setting, row) for each in keys_of(word, is_bare))
-                    if word.replace("-", "_").isidentifier():
-                        setting = word
+        is_report = bool(self._plan.producers.get(key))
+        if (is_likely_data and kind[1] not in OF_SETTINGS) or (is_report and not is_text_format(key)):
+            return [], set()
+        if may_be_script(key) and key[0] != "/" and self._disk.language(key):
+            return [], set()
+        start, _ = self._reader.read(key, _GLANCE if is_likely_data else _START, is_report)
+        if any(map(self._leads_to_files, {entry.key for entry in start})):
+            return self._reader.read(key, _LONGEST, is_report)
+        self._without_paths[kind] += os.path.exists(key)
+        return [], set()
 
-    @cached_property
-    def _top_names(self) -> set[str]:
-        """A word with no slash and no ending is a path only if it is one of these, and is a whole value."""
-        return set(glob.glob("*"))
-
-
-def _start_of(key: str, limit: int) -> bytes:
-    """The scanner's view is not asked, since it would scan everything anew whenever a task remakes this file."""
-    try:
-        if os.path.isfile(key):  # opening a named pipe would wait for a writer
-            with open(key, "rb") as stream:
-                return stream.read(limit)
-    except OSError:
-        pass  # the task itself will report it
-    return b""
+    def _leads_to_files(self, key: str) -> bool:
+        if "*" in key:
+            return key[0] != "*" and os.path.isdir(os.path.dirname(key.partition("*")[0]))
+        return os.path.exists(key) or self._is_made(key) or self._starts_names(key)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from copy import copy
 from fnmatch import fnmatchcase
@@ -21,7 +20,7 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_path, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles
-from pwflow.frontends.workflowfile.discovery.scanner import Keys, References, Scanner, text_of
+from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.completions import Completions, for_task
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -40,7 +39,6 @@ if TYPE_CHECKING:
 LOG = "log"
 """In `Success.written`, for a file that tasks append to."""
 NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
-NOTHING = References(frozenset(), frozenset(), frozenset())
 _WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _MOST_VALUES = 10_000
 _MOST_CACHED = 10_000
@@ -80,8 +78,6 @@ class Mentions:
         self._long_lists: PerList[References | None] = PerList()
         self._completions = Completions(plan, self.scanner.disk, self._is_there, self.is_made)
         self.listed = ListedFiles(plan, records, self.scanner.disk, self.is_made, self._in_own_text, self._code_of)
-        self._tasks_by_line: Counter[object] = Counter()
-        self._tasks_counted = 0
         self._action_texts: dict[int, str] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
@@ -111,15 +107,18 @@ class Mentions:
             inputs = [*map(glob.escape, task.reads[: min(len(task.input), LONG_LIST)])]
             filled = {pattern.replace(INPUT, path) for pattern in beside for path in inputs}
             named = named._replace(globs=named.globs.difference(beside).union(filled))
-        if named.computed:
-            params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
-            named = self._with_guesses(task, named, self._completions.of(task, [*params], named.computed))
-        if named.given:
-            named = self._with_given(task, named)
+        if named.computed or named.given:
+            named = self._completed(task, named)
         if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
             named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
         return named
+
+    def _completed(self, task: Task, named: References) -> References:
+        if named.computed:
+            params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
+            named = self._with_guesses(task, named, self._completions.of(task, [*params], named.computed))
+        return self._with_given(task, named) if named.given else named
 
     def _with_given(self, task: Task, named: References) -> References:
         """Add what lies behind the folders and starts of names that it gives away, unless its own files lie there."""
@@ -130,13 +129,14 @@ class Mentions:
                 continue
             by_line = {} if self.writes.writers_of(starts[0]) else self._completions.behind(key)
             # The program may as well write there, which only a look around each attempt can tell.
-            if (sources := by_line.get(None)) and len(sources) > _FEW and self._is_costly(task, sources):
+            if (sources := by_line.get(None)) and self._is_costly(task, sources):
                 continue
             given.add(key)
             guesses.update(for_task(task, by_line))
             if sources and not task.has_wildcards and os.path.isdir(key):
                 globs.add(glob.escape(key) + "/**")
-        return self._with_guesses(task, named._replace(given=frozenset(given), globs=named.globs | globs), guesses)
+        named = named._replace(given=frozenset(given), globs=named.globs | globs)
+        return self._with_guesses(task, named, guesses, follow=False)
 
     def filled_folders(self, named: References) -> list[str]:
         """After an attempt, those of the `given` folders, with a slash, that hold only what tasks have put there."""
@@ -144,24 +144,22 @@ class Mentions:
         return [f"{key}/" for key in empty if os.path.isdir(key) and next(glob.iglob(f"{glob.escape(key)}/*"), None)]
 
     def _with_listed(self, task: Task, named: References, is_observed: bool) -> References:
-        """Add the files that the task's config files name, and what the scripts among those name in turn."""
-        guesses, of_other_samples, globs = self.listed.of(task, named, is_observed)
-        if not (guesses or globs):
+        if not (listed := self.listed.of(task, named, is_observed)):
             return named
-        named = named._replace(globs=named.globs | globs, lists=named.lists | of_other_samples)
-        scripts = [self._long_lists.get(keys, partial(self._in_scripts, ())) for keys in guesses]
-        return self._with_guesses(task, self._join([named, *filter(None, scripts)]), guesses)
+        others = self._completed(task, listed.others._replace(lists=frozenset(listed.of_other_samples)))
+        return self._with_guesses(task, self._join([named, others]) if any(others) else named, listed.guesses)
 
-    def _with_guesses(self, task: Task, named: References, guesses: set[Keys]) -> References:
-        shared = {keys for keys in guesses if len(keys) > _FEW and self._is_costly(task, keys)}
+    def _with_guesses(self, task: Task, named: References, guesses: set[Keys], follow: bool = True) -> References:
+        """Add files that the task may read, and with `follow` what the scripts among them name in turn."""
+        found = (self._long_lists.get(keys, partial(self._in_scripts, ())) for keys in guesses if follow)
+        if scripts := [*filter(None, found)]:
+            named = self._join([named, *scripts])
+        shared = {keys for keys in guesses if self._is_costly(task, keys)}
         return named._replace(files=named.files.union(*guesses - shared), lists=named.lists | shared)
 
     def _is_costly(self, task: Task, keys: Keys) -> bool:
         """Whether it would take long to look at these files around each attempt of the tasks of this one's line."""
-        self._tasks_by_line.update(each.declaration.site for each in self._plan.tasks[self._tasks_counted :])
-        self._tasks_counted = len(self._plan.tasks)
-        tasks = self._tasks_by_line[task.declaration.site]
-        return tasks > 1 and tasks * len(keys) > _MOST_PAIRS
+        return len(keys) > _FEW and (tasks := self._plan.count_of_line(task)) > 1 and tasks * len(keys) > _MOST_PAIRS
 
     def _code_of(self, task: Task) -> str:
         run = task.declaration.run

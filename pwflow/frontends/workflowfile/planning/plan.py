@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from contextlib import suppress
 from functools import cached_property
@@ -84,6 +85,8 @@ class Plan:
         self.asked = targets
         self._sorted_outputs: tuple[int, list[str]] = 0, []
         """With the number of tasks at the time."""
+        self._by_line: Counter[object] = Counter()
+        self._counted = 0
         self._as_declared: Registry | None = None
         """The registry as it was before the first `later` was called."""
         self.targets_were_named = bool(targets)
@@ -313,6 +316,12 @@ class Plan:
         if self._sorted_outputs[0] != len(self.tasks):
             self._sorted_outputs = len(self.tasks), sorted(key for task in self.tasks for key in task.makes)
         return starting_with(self._sorted_outputs[1], start)
+
+    def count_of_line(self, task: Task) -> int:
+        """How many of the listed tasks come from the same line of the workflow as this one."""
+        self._by_line.update(each.declaration.site for each in self.tasks[self._counted :])
+        self._counted = len(self.tasks)
+        return self._by_line[task.declaration.site]
 
     def count_actions(self) -> int:
         return sum(map(attrgetter("has_action"), self.tasks))

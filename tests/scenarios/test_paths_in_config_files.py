@@ -352,7 +352,7 @@ READER = "open('data/ref.fa')"
         (ARGUMENTS + "print(open(parser.parse_args().raw_dir + '/ref.fa').read())", "", {}),
         ("import lib; lib.show('data')", "", {"lib.py": "def show(folder): print(open(folder + '/ref.fa').read())"}),
         (f"lambda row: open(row['dir'] + '/ref.fa'); {OPAQUE}", "m.csv", {"m.csv": "id,dir\na,data\n"}),
-        (OPAQUE, "a.json", {"a.json": '{"title": "run #1", "ref": "data\\/ref.fa"}'}),
+        (OPAQUE, "a.json", {"a.json": '{"title": "run #1", "ref": "data\\/r\\u0065f.fa"}'}),
         (OPAQUE, "a.yml", {"a.yml": "ref: file://data/ref.fa"}),
         (OPAQUE, "a.md", {"a.md": "See ![this](data/ref.fa)."}),
     ],

@@ -31,6 +31,7 @@ is_text_format = re.compile(r"(?i)\.(?:jsonl?|xml|[ct]sv|tab|txt|lst|inp?)$").se
 OF_SETTINGS = ".json", ".xml"  # unlike tables, these often hold settings
 _may_hold_path = re.compile(r"\.[A-Za-z]|/").search
 _COMMENT = re.compile(r"(?m)(?:^|\s)#(?!include).*")
+_ESCAPE = re.compile(r"\\(?:/|u[0-9a-fA-F]{4})")
 _URL = re.compile(r"""(?<!file)://[^\s"',<]*""")
 _words = re.compile(r"[^\s()]+").findall
 _BETWEEN_VALUES = re.compile(r"""[\t,;:="'\[\]{}<>]|- """)
@@ -61,7 +62,8 @@ class ConfigReader:
         may_list = is_named_like_list(key) or key.endswith(OF_SETTINGS) or len(text) < _SHORT or _may_hold_path(text)
         if "\0" in text or not may_list:
             return [], set()
-        text = text.replace("\\/", "/") if key.endswith(OF_SETTINGS) else _COMMENT.sub("", text)
+        text = _ESCAPE.sub(lambda found: json.loads(f'"{found[0]}"'), text)
+        text = text if key.endswith(OF_SETTINGS) else _COMMENT.sub("", text)
         text, variables = _with_references_filled(_URL.sub("", text).replace("file://", ""))
         return [*self._entries(key, text, only_whole_values)], variables
 

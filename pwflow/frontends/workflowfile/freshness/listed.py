@@ -37,6 +37,7 @@ _PLACE = "place"  # a folder, or the start of names
 _CHOICE = re.compile(r"(?<![^\s+])([\w/]+)=([\w/-]+)")
 _NAME_IN_CODE = re.compile(r"""(?<=["'.${])[A-Za-z_][\w-]*""")
 _GLANCE, _START, _LONGEST = 2**10, 2**15, 2**25
+_MOST_MISSING = 10_000  # a long table may have a million words that only look like paths
 _ENOUGH = 100
 """If this many files with one ending under one top folder name no file, the others get at most a glance."""
 
@@ -45,7 +46,7 @@ class _Group(NamedTuple):
     """The listed files that one line of the workflow makes, or the sources."""
 
     maker: Task | None
-    keys: Keys  # without the outputs that are temporary, or neither made nor needed by this run
+    keys: Keys  # those that are at hand
     by_setting: dict[str, Keys]
     makers_code: set[Keys] | None  # as `_names_in_code` gives it, if the maker is given the file too
 
@@ -229,42 +230,48 @@ class ListedFiles:
         return self._listings[key]
 
     def _sorted(self, entries: list[Entry], variables: set[str], files: set[str]) -> _Listing:
-        plan, records = self._plan, self._records
-        makers: dict[CallSite | None, Task | None] = {}
-        keys: dict[CallSite | None, set[str]] = defaultdict(set)
-        by_setting: dict[CallSite | None, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-        rows: dict[str, list[str]] = defaultdict(list)
+        by_line: dict[CallSite | None, list[Entry]] = defaultdict(list)
         vague: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        for kind, key, setting, row in entries:
-            is_path = kind == "path"
-            if is_path and plan.registry.outputs_with_log(key):
-                continue
-            maker = plan.maker_of(key) if is_path and self._is_made(key) else None
-            is_vague = not maker and (not is_path or os.path.isdir(key) or self._starts_names(key))
-            if is_vague and not _is_for_results(setting):
-                vague[setting].add((_PLACE if is_path else kind, key))
-            if maker or not (is_vague or (plan.unexpanded and records.knows(key))):  # a `later` may yet declare that
-                site = maker.declaration.site if maker else None
-                makers.setdefault(site, maker)
-                by_setting[site][setting].add(key)
-                if not maker or not (
-                    key in maker.temps or (maker.status == UNLISTED and not records.knows(maker.name))
-                ):
-                    keys[site].add(key)
-                for value in () if maker else row:
-                    rows[value].append(key)
-        self.paths |= keys[None]
-        groups = [
-            _Group(
-                maker,
-                frozenset(keys[site]),
-                {setting: frozenset(some) for setting, some in by_setting[site].items()},
-                self._code_if_given(maker, files) if maker else None,
-            )
-            for site, maker in makers.items()
-        ]
-        short_rows = {value: some for value, some in rows.items() if len(some) <= LONG_LIST < len(keys[None])}
+        plan, missing = self._plan, 0
+        for entry in entries:
+            kind, key, setting, _ = entry
+            if kind == "path" and self._is_made(key):
+                if not plan.registry.outputs_with_log(key) and (maker := plan.maker_of(key)):
+                    by_line[maker.declaration.site].append(entry)
+            elif kind != "path" or os.path.isdir(key) or self._starts_names(key):
+                if not _is_for_results(setting):
+                    vague[setting].add((_PLACE if kind == "path" else kind, key))
+            elif not (plan.unexpanded and self._records.knows(key)):  # a `later` may yet declare that
+                is_there = os.path.exists(key)
+                missing += not is_there
+                if is_there or missing <= _MOST_MISSING:
+                    by_line[None].append(entry)
+        sources = by_line.get(None, [])
+        self.paths.update(entry.key for entry in sources)
+        rows: dict[str, list[str]] = defaultdict(list)
+        for entry in sources if len(sources) > LONG_LIST else ():
+            for value in entry.row[:LONG_LIST]:
+                rows[value].append(entry.key)
+        groups = [self._group(some, files) for some in by_line.values()]
+        short_rows = {value: keys for value, keys in rows.items() if len(keys) <= LONG_LIST}
         return _Listing(groups, short_rows, vague, frozenset(variables), all(map(_is_table, files)))
+
+    def _group(self, entries: list[Entry], files: set[str]) -> _Group:
+        by_setting: dict[str, set[str]] = defaultdict(set)
+        for entry in entries:
+            by_setting[entry.setting].add(entry.key)
+        maker = self._plan.producers.get(entries[0].key)
+        return _Group(
+            maker,
+            frozenset(entry.key for entry in entries if self._is_at_hand(entry.key)),
+            {setting: frozenset(keys) for setting, keys in by_setting.items()},
+            self._code_if_given(maker, files) if maker else None,
+        )
+
+    def _is_at_hand(self, key: str) -> bool:
+        """False for a temp, and for an output that has never been made and that this run does not need."""
+        maker = self._plan.producers.get(key)
+        return not maker or (key not in maker.temps and (maker.status != UNLISTED or self._records.knows(maker.name)))
 
     def _starts_names(self, key: str) -> bool:
         has_longer = "/" in key and (self._plan.outputs_from(key + ".") or self._disk.with_endings(key))

@@ -76,3 +76,32 @@ def test_a_folder_that_the_program_fills_reruns_nothing(project, env):
         assert project.run(env=env).ran == []
         assert project.run("--force", "out/a", env=env).ran == ["out/a"]
         assert project.run(env=env).ran == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "files", "writes"),
+    [
+        ("--prefix tmp/{id}", {}, "tmp/$ID.a tmp/$ID.b"),
+        ("{id}", {}, "$ID.stats $ID.hist"),
+        ("figs", {"figs/README": ""}, "figs/$ID"),
+        ("-x ref", {"ref/genome.fa": ""}, "ref/genome.fa.fai"),
+        ("a.yml", {"a.yml": "prefix: tmp/run"}, "tmp/run.a tmp/run.b"),
+        ("a.json", {"a.json": '{"plots": "tmp/all"}'}, "tmp/all/$ID"),
+        ("a.json", {"a.json": '{"weights": "tmp/{id}.pt"}'}, "tmp/$ID.pt"),
+    ],
+)
+def test_what_a_program_leaves_there_never_reruns_it_or_its_siblings(project, tmp_path, arguments, files, writes):
+    tool = tmp_path / "tool"
+    tool.write_text(f"#!/bin/sh\nfor f in {writes}; do mkdir -p $(dirname $f); echo $$ > $f; done")
+    tool.chmod(0o755)
+    for name, text in (files | {"in/a": "", "in/b": ""}).items():
+        project.write(name, text)
+    project.workflow(f"""
+        rule("out/{{id}}", "in/{{id}}", "ID={{id}} {tool} {arguments}; touch {{output}}")
+        task("default", ["out/a", "out/b"])
+    """)
+    project.run()
+    for name in "ab":
+        project.write(f"in/{name}", "new")
+        assert (run := project.run()).ran == [f"out/{name}"]
+        assert "checked again" not in run.err

@@ -24,7 +24,7 @@ from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
-from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, left_state, names_nothing
+from pwflow.frontends.workflowfile.freshness.mentions import FILLED, LOG, NAMED_LIKE_LOG, left_state, names_nothing
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.lists import PerList
@@ -193,7 +193,8 @@ class Reading:
                 is_unseen_log = key not in named.written and re.search(NAMED_LIKE_LOG, key)
                 is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
                 written[key] = LOG if is_log else state
-        written |= dict.fromkeys(self._mentions.filled_folders(named), LOG)
+        written |= {key: LOG for key in earlier if key.endswith(FILLED)}
+        written |= {key + FILLED: LOG for key in self._mentions.newly_filled(named)}
         self._mentions.writes.note(self._task, written)
         for key in own:
             self._watch.look(key)

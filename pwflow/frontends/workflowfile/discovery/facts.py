@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 
@@ -118,14 +119,15 @@ class Facts:
                 each.make_folder(path)
             for path in filled(each, self.read):
                 each.mention(path, follow=False)
-                each.give(path)
+                each.note_place(path, each.found.handed)
             for path in filled(each, self.mentioned):
                 each.may_open(path)
                 if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)):
                     if each.disk.is_file(key) or has_stand_in(key):
                         each.read(path)
             for path in filled(each, self.passed):
-                each.pass_folder(path)
+                if path.isprintable() and os.path.isdir(os.path.join(each.folder, path)):
+                    each.note_place(path, each.found.passed)
             for pattern in filled(each, self.globs):
                 each.read_matches(pattern)
                 if UNKNOWN in pattern:

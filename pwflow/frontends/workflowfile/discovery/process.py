@@ -192,17 +192,11 @@ class Process:
             if len(path) < 4000 and not _NO_PATH.search(path) and (key := self.disk.key(path, self.disk.root)):
                 self.found.circumstances.add(LEAD + key)
 
-    def give(self, word: str) -> None:
-        """Note a word for unknown code, if it may be a folder or the start of names, as in `-x index/hg38`."""
+    def note_place(self, word: str, places: set[str]) -> None:
+        """Add a word to a set of `found`, if it may be a folder or the start of names, as `index/hg38` may."""
         key = self.pattern_key(word)
         if key and _may_be_name(key) and not self.disk.is_file(key):
-            self.found.given.add(key)
-
-    def pass_folder(self, word: str) -> None:
-        """Note a word for code that may read in whatever folder it is told, if that is one."""
-        key = self.pattern_key(word)
-        if key and _may_be_name(key) and (os.path.isdir(self.disk.path(key)) or has_stand_in(key)):
-            self.found.passed.add(key)
+            places.add(key)
 
     def look_for(self, path: str) -> None:
         """Note a path of which only the existence is asked."""
@@ -323,7 +317,8 @@ class Findings:
         self.folders: set[str] = set()  # those that it makes
         self.filled: set[str] = set()  # globs for the computed names that it writes
         self.in_any_folder: set[str] = set()  # what it reads in a folder whose name it is given, for `in_folder`
-        self.passed: set[str] = set()  # the folders that it is given, or that its code passes to functions
+        self.handed: set[str] = set()  # the places that a script is given, or gives to a function that reads
+        self.passed: set[str] = set()  # those that it gives to any other function
         self.changes_status = self.is_opaque = self.appends_unseen = self.opens_unknown = False
 
     def add(self, other: Findings) -> None:
@@ -334,6 +329,7 @@ class Findings:
         self.runs |= other.runs
         self.appended |= other.appended
         self.circumstances |= other.circumstances
+        self.handed |= other.handed
         self.passed |= other.passed
         self.computed |= other.computed
         self.given |= other.given

@@ -188,20 +188,17 @@ def _give(process: Process, arguments: Sequence[str]) -> None:
     """An unknown program may read in the folders that it is given. A first bare word is mostly its subcommand."""
     for path in _places_to_read(arguments):
         if path is not arguments[0] or len(arguments) == 1 or "/" in path:
-            process.give(path)
+            process.note_place(path, process.found.given)
 
 
 def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
-    """A script that reads in a folder which it does not name may do so in each folder among its arguments."""
+    """Note the folders among a script's arguments in which it may read."""
     found = process.found
     fills_folder = any(pattern.startswith("*/") for pattern in found.filled)
     if fills_folder and arguments[1:] and not any(word.startswith("-") for word in arguments):
         arguments = arguments[:-1]  # as with cp, the last one is where the results go
     for path in _places_to_read(arguments):
-        if found.in_any_folder:
-            process.pass_folder(path)
-        elif not fills_folder:
-            process.give(path)  # it may hand the folder to a library
+        process.note_place(path, found.handed)
 
 
 def _is_output(option: str, value: str) -> bool:

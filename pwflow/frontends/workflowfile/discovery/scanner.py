@@ -23,6 +23,7 @@ from pwflow.frontends.workflowfile.discovery.process import (
     Invocation,
     Process,
     ProjectFiles,
+    has_stand_in,
     in_folder,
     may_be_script,
 )
@@ -129,10 +130,7 @@ class Scanner:
         files = frozenset(self.disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         runs, appended = frozenset(found.runs), frozenset(found.appended)
-        inside = [(key, *in_folder(key, tail)) for key in found.passed - found.folders for tail in found.in_any_folder]
-        guessed = {(key, pattern) for key, kind, pattern in inside if kind == "glob" and pattern not in found.globs}
-        found.globs.update(pattern for _, pattern in guessed)
-        found.computed.update(pattern for _, kind, pattern in inside if kind == "computed")
+        guessed = self._read_in_folders(found)
         # A glob with one possible match tells whether that exists, even if it is a folder.
         globs = frozenset([*found.globs, *map(glob.escape, found.tested - found.folders - found.written)])
         rest = (
@@ -146,6 +144,26 @@ class Scanner:
             frozenset(found.given - found.folders - found.written),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
+
+    def _read_in_folders(self, found: Findings) -> set[tuple[str, str]]:
+        """Code that reads in a folder which it does not name may do so in any that it is told of. Returns `guessed`.
+
+        If no code is seen to, a library may.
+        """
+        if not (found.in_any_folder or any(pattern.startswith("*/") for pattern in found.filled)):
+            found.given |= found.handed
+        handed = {key for key in found.handed if has_stand_in(key) or os.path.isdir(self.disk.path(key))}
+        guessed = set()
+        for tail in found.in_any_folder:
+            is_also_written = "*" + tail.replace(UNKNOWN, "*") in found.filled
+            for key in (handed if is_also_written else handed | found.passed) - found.folders:
+                kind, pattern = in_folder(key, tail)
+                if kind == "computed":
+                    found.computed.add(pattern)
+                elif pattern not in found.globs:
+                    guessed.add((key, pattern))
+        found.globs.update(pattern for _, pattern in guessed)
+        return guessed
 
 
 def text_of(action: object, sources: Sources) -> str:

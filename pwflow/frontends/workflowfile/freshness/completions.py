@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import filterfalse, islice, product
@@ -23,7 +24,7 @@ from pwflow.remote.finding import Listings, is_set_aside
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
-_MOST_IN_FOLDER = 10_000
+_FEW_NAMES, _MOST_IN_FOLDER = 200, 10_000
 
 ByLine = dict[object, Keys]
 """Files by the line of the workflow that makes them. The sources are under None."""
@@ -31,12 +32,19 @@ ByLine = dict[object, Keys]
 
 class Completions:
     def __init__(
-        self, plan: Plan, disk: ProjectFiles, is_there: Callable[[str], bool], is_made: Callable[[str], bool]
+        self,
+        plan: Plan,
+        disk: ProjectFiles,
+        is_there: Callable[[str], bool],
+        is_made: Callable[[str], bool],
+        is_filled: Callable[[str], bool],
     ) -> None:
+        """`is_filled` says of a folder, a start of names or a file whether `newly_filled` has ever given it."""
         self._plan = plan
         self._disk = disk
         self._is_there = is_there
         self._is_made = is_made
+        self._is_filled = is_filled
         self._listings = Listings()
         self._long: dict[str, ByLine] = {}
         """What `_fitting` gave for the patterns that many files fit, so that their readers share it."""
@@ -74,18 +82,38 @@ class Completions:
 
     def _find_behind(self, key: str) -> ByLine:
         """The files in a folder, or those whose names start so, as they are when this is first asked."""
-        if self._is_made(key):
+        if self._is_made(key) or self._is_filled(key):
             return {}
-        if os.path.isdir(key) or self._plan.outputs_from(key + "/"):
-            walked = (f"{folder}/{name}" for folder, _, names in os.walk(key) for name in names)
-            present, planned = [*islice(walked, _MOST_IN_FOLDER + 1)], self._plan.outputs_from(key + "/")
-        else:
+        present, planned = self._present(key), self._plan.outputs_from(key + "/")
+        if not (planned or os.path.isdir(key)):
             present, planned = self._disk.with_endings(key), self._plan.outputs_from(key + ".")
             if "/" not in key and len({*present, *planned}) < 2:  # a bare word may fit one name by chance
                 return {}
-        own = (path for path in present if self._disk.key(path, self._disk.root) and os.path.isfile(path))
-        present = [] if len(present) > _MOST_IN_FOLDER else [path for path in own if not is_set_aside(path)]
-        return self._by_line({*filterfalse(is_incidental, present), *planned})
+        return self._by_line({*filterfalse(self._is_filled, present), *planned})
+
+    def _present(self, folder: str) -> list[str]:
+        """The project's files under a folder, or none if they are too many."""
+        walked = (f"{at}/{name}" for at, _, names in os.walk(folder) for name in names)
+        paths = [*islice(walked, _MOST_IN_FOLDER + 1)]
+        own = (path for path in paths if self._disk.key(path, self._disk.root) and os.path.isfile(path))
+        return [] if len(paths) > _MOST_IN_FOLDER else [*filterfalse(is_set_aside, filterfalse(is_incidental, own))]
+
+    def newly_filled(self, keys: Iterable[str], were_missing: Container[str]) -> Iterator[str]:
+        """After an attempt, what tasks have put behind these keys: the key if nothing was there, or else the files."""
+        names_in = cache(_few_names)
+        for key in keys:
+            if os.path.isfile(key) or self._is_filled(key) or self._is_made(key):
+                continue
+            before, (folder, name) = {} if key in were_missing else self.behind(key), os.path.split(key)
+            if os.path.isdir(key):
+                now = self._present(key)
+            elif (names := names_in(folder)) is None:  # too costly to tell, but the task has done without
+                now = [] if before else [key]
+            else:
+                now = [os.path.join(folder, each) for each in names if each.startswith(name + ".")]
+            new = [path for path in now if path not in before.get(None, ())]
+            new = [path for path in new if not (self._is_filled(path) or self._is_made(path))]
+            yield from [key] if new and not before else new
 
     def _by_line(self, keys: Iterable[str]) -> ByLine:
         by_line: dict[object, list[str]] = defaultdict(list)
@@ -94,6 +122,14 @@ class Completions:
             if key in maker.makes and key not in maker.temps if maker else not self._is_made(key):
                 by_line[maker and maker.declaration.site].append(key)
         return {line: frozenset(some) for line, some in by_line.items()}
+
+
+def _few_names(folder: str) -> list[str] | None:
+    """None for a large folder."""
+    with suppress(OSError), os.scandir(folder or ".") as entries:
+        names = [entry.name for entry in islice(entries, _FEW_NAMES + 1)]
+        return names if len(names) <= _FEW_NAMES else None
+    return []
 
 
 def for_task(task: Task, by_line: ByLine) -> list[Keys]:

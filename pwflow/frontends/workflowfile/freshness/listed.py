@@ -100,6 +100,7 @@ class ListedFiles:
         self._texts: dict[str, str] = {}
         self.paths: set[str] = set()
         """All the sources that were found so far, whether or not they exist."""
+        self.missing: set[str] = set()
 
     def of(self, task: Task, named: References, is_observed: bool) -> Listed | None:
         """A task that `is_observed` reports what Python opens, so only the settings that it uses are guessed at."""
@@ -245,6 +246,7 @@ class ListedFiles:
                 is_there = os.path.exists(key)
                 missing += not is_there
                 if is_there or missing <= _MOST_MISSING:
+                    self.missing.update(() if is_there else [key])
                     by_line[None].append(entry)
         sources = by_line.get(None, [])
         self.paths.update(entry.key for entry in sources)
@@ -294,11 +296,13 @@ class ListedFiles:
             return [], set()
         if may_be_script(key) and key[0] != "/" and self._disk.language(key):
             return [], set()
-        start, _ = self._reader.read(key, _GLANCE if is_likely_data else _START, is_report)
+        start, variables = self._reader.read(key, _GLANCE if is_likely_data else _START, is_report)
         if any(map(self._leads_to_files, {entry.key for entry in start})):
             return self._reader.read(key, _LONGEST, is_report)
         self._without_paths[kind] += os.path.exists(key)
-        return [], set()
+        # A short file may name only what its reader writes. That has to be watched from the first attempt on.
+        is_short = start and not (is_likely_data or is_report) and os.path.getsize(key) <= _START
+        return (start, variables) if is_short else ([], set())
 
     def _leads_to_files(self, key: str) -> bool:
         if "*" in key:

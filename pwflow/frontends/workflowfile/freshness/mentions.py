@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 LOG = "log"
 """In `Success.written`, for a file that tasks append to."""
+FILLED = "/"
+"""In `Success.written`, ends the name of a folder, a start of names or a file that unknown code has brought about."""
 NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
 _WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _MOST_VALUES = 10_000
@@ -76,12 +78,14 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
-        self._completions = Completions(plan, self.scanner.disk, self._is_there, self.is_made)
+        self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
+        self._completions = Completions(
+            plan, self.scanner.disk, self._is_there, self._may_be_made, self.writes.is_filled
+        )
         self.listed = ListedFiles(plan, records, self.scanner.disk, self.is_made, self._in_own_text, self._code_of)
         self._action_texts: dict[int, str] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
-        self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
         self.links: dict[str, set[str]] = {}
         """For an output, the other paths by which tasks name it."""
         self.changes_status = False
@@ -127,21 +131,21 @@ class Mentions:
             starts = f"{key}/", f"{key}."
             if key in task.reads or any(path.startswith(starts) for path in task.makes) or self.is_untracked(task, key):
                 continue
-            by_line = {} if self.writes.writers_of(starts[0]) else self._completions.behind(key)
+            by_line = self._completions.behind(key)
             # The program may as well write there, which only a look around each attempt can tell.
             if (sources := by_line.get(None)) and self._is_costly(task, sources):
                 continue
             given.add(key)
             guesses.update(for_task(task, by_line))
-            if sources and not task.has_wildcards and os.path.isdir(key):
+            if sources and not task.has_wildcards and self._plan.count_of_line(task) == 1 and os.path.isdir(key):
                 globs.add(glob.escape(key) + "/**")
         named = named._replace(given=frozenset(given), globs=named.globs | globs)
         return self._with_guesses(task, named, guesses, follow=False)
 
-    def filled_folders(self, named: References) -> list[str]:
-        """After an attempt, those of the `given` folders, with a slash, that hold only what tasks have put there."""
-        empty = (key for key in named.given if self.writes.writers_of(f"{key}/") or not self._completions.behind(key))
-        return [f"{key}/" for key in empty if os.path.isdir(key) and next(glob.iglob(f"{glob.escape(key)}/*"), None)]
+    def newly_filled(self, named: References) -> list[str]:
+        """After an attempt, what has appeared behind the places that it gave away, or that its config files name."""
+        missing = self.listed.missing
+        return [*self._completions.newly_filled(named.given | (named.files & missing), missing)]
 
     def _with_listed(self, task: Task, named: References, is_observed: bool) -> References:
         if not (listed := self.listed.of(task, named, is_observed)):
@@ -351,6 +355,10 @@ class Mentions:
             self.links.setdefault(output, set()).add(key)
         return output
 
+    def _may_be_made(self, key: str) -> bool:
+        """`is_made`, or made before by a task that a `later` may yet declare."""
+        return self.is_made(key) or (bool(self._plan.unexpanded) and self._records.knows(key))
+
     def is_made(self, key: str) -> bool:
         """Whether a task that is declared, planned or on record makes this file or log, or a directory above it."""
         registry, producers = self._plan.registry, self._plan.producers
@@ -435,6 +443,9 @@ class UndeclaredWrites:
         registry = self._plan.registry
         writers = self._writers.get(key, {})
         return {name: left for name, left in writers.items() if name in registry.files or registry.rules.matches(name)}
+
+    def is_filled(self, key: str) -> bool:
+        return key + FILLED in self._writers
 
     def is_log(self, key: str) -> bool:
         if self._plan.producers.get(key):  # a task's `log` counts, unless others append to it

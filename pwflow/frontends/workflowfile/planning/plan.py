@@ -8,6 +8,7 @@ from __future__ import annotations
 import heapq
 import os
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from contextlib import suppress
@@ -83,8 +84,7 @@ class Plan:
         """The result of each `later` function that was called. A TargetFinder may need it before or after its task."""
         self._outputs = OutputChecker(registry, self._search.known, self.locations)
         self.asked = targets
-        self._sorted_outputs: tuple[int, list[str]] = 0, []
-        """With the number of tasks at the time."""
+        self._sorted_outputs: list[str] | None = None
         self._by_line: Counter[object] = Counter()
         self._counted = 0
         self._as_declared: Registry | None = None
@@ -245,6 +245,9 @@ class Plan:
             self.unlist(added)
             raise
         self.tasks += added
+        if (outputs := self._sorted_outputs) is not None:
+            for key in (key for task in added for key in task.makes):
+                outputs[bisect_left(outputs, key) : bisect_right(outputs, key)] = [key]
         return added
 
     @cached_property
@@ -313,9 +316,9 @@ class Plan:
 
     def outputs_from(self, start: str) -> list[str]:
         """The keys of the listed tasks' outputs that have this start."""
-        if self._sorted_outputs[0] != len(self.tasks):
-            self._sorted_outputs = len(self.tasks), sorted(key for task in self.tasks for key in task.makes)
-        return starting_with(self._sorted_outputs[1], start)
+        if self._sorted_outputs is None:
+            self._sorted_outputs = sorted(key for task in self.tasks for key in task.makes)
+        return starting_with(self._sorted_outputs, start)
 
     def count_of_line(self, task: Task) -> int:
         """How many of the listed tasks come from the same line of the workflow as this one."""

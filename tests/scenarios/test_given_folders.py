@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from pwflow.state.journal import Journal
+from pwflow.state.records import NEVER_FRESH, Records
 from tests.testbed.needs import need
 
 # It prints all that is behind its last argument, or with FILL set writes there.
@@ -90,7 +92,8 @@ def test_a_folder_that_the_program_fills_reruns_nothing(project, env):
         ("a.json", {"a.json": '{"weights": "tmp/{id}.pt"}'}, "tmp/$ID.pt"),
     ],
 )
-def test_what_a_program_leaves_there_never_reruns_it_or_its_siblings(project, tmp_path, arguments, files, writes):
+@pytest.mark.parametrize("is_upgrade", [False, True])
+def test_what_a_program_leaves_there_reruns_nothing(project, tmp_path, arguments, files, writes, is_upgrade):
     tool = tmp_path / "tool"
     tool.write_text(f"#!/bin/sh\nfor f in {writes}; do mkdir -p $(dirname $f); echo $$ > $f; done")
     tool.chmod(0o755)
@@ -101,6 +104,13 @@ def test_what_a_program_leaves_there_never_reruns_it_or_its_siblings(project, tm
         task("default", ["out/a", "out/b"])
     """)
     project.run()
+    if is_upgrade:  # format 1 says nothing of undeclared files
+        records = Records(Journal(str(project / ".pwflow/journal")))
+        records.journal.open()
+        for name in list(records.done):
+            records.put_success(NEVER_FRESH, records.success([name])._replace(written={}, undeclared=None))
+        records.journal.close()
+        assert project.run().ran == []
     for name in "ab":
         project.write(f"in/{name}", "new")
         assert (run := project.run()).ran == [f"out/{name}"]

@@ -397,8 +397,10 @@ class Freshness:
 
     def _accept(self, task: Task, found: Differences) -> None:
         outputs = self._explainer.outputs_as_found(task, found, self.basis)
-        undeclared, old = self.undeclared.store_again(task, found.record), found.record or _NO_RUN
-        self.record(task, outputs, old.side_files, old.seconds, old.host, old.written, undeclared, old.how)
+        old = found.record or _NO_RUN
+        written = old.written if old.undeclared is not None else self.undeclared.written_in_format_1(task, old)
+        undeclared = self.undeclared.store_again(task, found.record)
+        self.record(task, outputs, old.side_files, old.seconds, old.host, written, undeclared, old.how)
 
     def _keep_stale(self, task: Task, found: Differences) -> None:
         """Tell readers of the outputs as they are. The reasons to run the task stay for the next check."""

@@ -23,8 +23,9 @@ from pwflow.config.settings import SETTINGS_FILES
 from pwflow.frontends.workflowfile.commands.filling import filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
+from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
-from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, Mentions, strings_in
+from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, Mentions, left_state, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -53,6 +54,7 @@ class Recorded(NamedTuple):
 _NOTHING = Recorded([], {}, {}, {}, [], [], [])
 _FROM_FIRST_WILDCARD = re.compile(r"(?s)/?[^/]*[*?[].*")
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
+_TICK = 0.01  # seconds by which the times of files may lag
 _SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
 
@@ -299,6 +301,19 @@ class Undeclared:
         variables = {*named.variables, *before.variables}
         lists = named.lists.union(map(self.keys_in, before.lists))
         return self.store(task, files, {*named.globs, *before.globs}, variables, lists, before)
+
+    def written_in_format_1(self, task: Task, record: Success) -> dict[str, str]:
+        """`Success.written` for a record that has none: the files that it may read, but that date from its attempt."""
+        named, seconds, made = self._mentions.of(task), record.seconds, record.outputs[0].mtime / 1e9
+        if not (seconds and named.is_opaque):
+            return {}
+        given, written = tuple(key + joint for key in named.given for joint in "/."), {}
+        for key in self.files(task, named):
+            if (state := left_state(key)) and not (self._mentions.is_made(key) or is_settings_file(key)):
+                if -seconds - _TICK < int(state.split()[1]) / 1e9 - made < min(seconds, _SLACK) + _TICK:
+                    written[key] = LOG if key.startswith(given) else state
+        self._mentions.writes.note(task, written)
+        return written
 
     def basis(self, task: Task) -> str:
         """A digest of the undeclared files and variables that the task's text names. Empty if it names none."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import filled_path
 from pwflow.frontends.workflowfile.discovery.process import language_of_suffix
-from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG, left_state
+from pwflow.frontends.workflowfile.freshness.writes import NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.frontend import CheckResult, Deferred, Fresh, TaskId, TaskSpec

@@ -24,8 +24,9 @@ from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
-from pwflow.frontends.workflowfile.freshness.mentions import FILLED, LOG, NAMED_LIKE_LOG, left_state, names_nothing
+from pwflow.frontends.workflowfile.freshness.mentions import names_nothing
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
+from pwflow.frontends.workflowfile.freshness.writes import FILLED, LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status

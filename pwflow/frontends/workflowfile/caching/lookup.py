@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.data.result_cache import PROJECT, CacheEntry, Damaged, Item, ResultCache, Uncacheable, Uses, name_of
 from pwflow.frontends.workflowfile.caching.surroundings import Guess, Surroundings, is_system_path
-from pwflow.frontends.workflowfile.freshness.mentions import left_state
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, State, dependable_ctime
+from pwflow.frontends.workflowfile.freshness.writes import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
 from pwflow.frontends.workflowfile.steps import Steps, Wait, run_now

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from pwflow.data.result_cache import PROJECT, CacheEntry, Item, Uncacheable, Uses, name_of, new_id
 from pwflow.frontends.workflowfile.caching.lookup import CacheLookup, Hit, left_side_files
 from pwflow.frontends.workflowfile.discovery.process import INPUT
-from pwflow.frontends.workflowfile.freshness.mentions import LOG, left_state
 from pwflow.frontends.workflowfile.freshness.undeclared import concealed
+from pwflow.frontends.workflowfile.freshness.writes import LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.frontends.workflowfile.steps import Arrivals, Steps

@@ -19,7 +19,8 @@ from typing import NamedTuple
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import INPUT, LEAD, ProjectFiles, language_of_suffix
 from pwflow.frontends.workflowfile.discovery.scanner import References, text_of
-from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG, Mentions
+from pwflow.frontends.workflowfile.freshness.mentions import Mentions
+from pwflow.frontends.workflowfile.freshness.writes import NAMED_LIKE_LOG
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
 from pwflow.frontends.workflowfile.python.source import Sources

@@ -24,6 +24,7 @@ from pwflow.frontends.workflowfile.discovery.config_files import (
     is_text_format,
 )
 from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, in_folder, may_be_script
+from pwflow.frontends.workflowfile.discovery.programs import TO_FILL
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -31,7 +32,7 @@ from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task, upstream
 from pwflow.model.paths import parents_of
 from pwflow.state.records import Records
 
-_is_for_results = re.compile(r"(?i)out|log|dest|save|tmp|temp(?!l)|work|cache|scratch|result|.*_out").match
+_is_for_results = re.compile(f"(?i){TO_FILL}|result|.*_out").match
 _is_table = re.compile(r"(?i)\.(?:[ct]sv|tab|txt|li?st|fofn)$").search
 _PLACE = "place"  # a folder, or the start of names
 _CHOICE = re.compile(r"(?<![^\s+])([\w/]+)=([\w/-]+)")
@@ -101,6 +102,7 @@ class ListedFiles:
         self.paths: set[str] = set()
         """All the sources that were found so far, whether or not they exist."""
         self.missing: set[str] = set()
+        """Those of them that did not exist when their config file was read."""
 
     def of(self, task: Task, named: References, is_observed: bool) -> Listed | None:
         """A task that `is_observed` reports what Python opens, so only the settings that it uses are guessed at."""
@@ -166,9 +168,8 @@ class ListedFiles:
         has_script = bool(languages - {"shell"}) and not listing.is_table
         used = frozenset().union(*self._names_in_code(task, named))
         settings: Iterable[str] = listing.vague
-        if (
-            len(listing.vague) > _ENOUGH and self._plan.count_of_line(task) > 1
-        ):  # a sheet, whose rows begin with samples
+        is_sheet = len(listing.vague) > _ENOUGH  # each row begins with a sample, which so is its paths' setting
+        if is_sheet and self._plan.count_of_line(task) > 1:
             own = {*(task.wildcards or {}).values(), *re.split(r"[/.]", task.name)}
             settings, has_script = [*filter(listing.vague.__contains__, own)], False
         own_folders = {folder for key in task.makes for folder in (key, *parents_of(key))}

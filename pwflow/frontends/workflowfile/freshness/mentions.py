@@ -1,4 +1,4 @@
-"""Which files and variables tasks name without declaring them, and which of those files the tasks write.
+"""Which files and variables tasks name without declaring them.
 
 A task's text is its command or Python function, its `setup`, `params` and `env`, and the scripts among its inputs. It
 is scanned once for all the tasks of a rule where that is possible. What is found holds for one pass of a run.
@@ -9,25 +9,25 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
-from time import time_ns
 from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_path, filled_setup
+from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.completions import Completions, for_task
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
+from pwflow.frontends.workflowfile.freshness.writes import UndeclaredWrites
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
-from pwflow.frontends.workflowfile.planning.task import NAMED, Task
+from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.stamps import content_digest
 from pwflow.remote.view import Paths
@@ -36,11 +36,6 @@ from pwflow.state.records import Records
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.python.source import Sources
 
-LOG = "log"
-"""In `Success.written`, for a file that tasks append to."""
-FILLED = "/"
-"""In `Success.written`, ends the name of a folder, a start of names or a file that unknown code has brought about."""
-NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
 _WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _MOST_VALUES = 10_000
 _MOST_CACHED = 10_000
@@ -400,82 +395,6 @@ def strings_in(params: Mapping[str, object]) -> Iterator[str]:
             pending += value.values()
         elif isinstance(value, list | tuple):
             pending += value
-
-
-class UndeclaredWrites:
-    """Tells the files that tasks write, such as logs and scratch files, from those that the user edits.
-
-    A success record lists the undeclared files that its task wrote, with the size and mtime that it left. A file that
-    no longer has them was edited by hand. A file that tasks append to is marked as a log instead, and never counts.
-    """
-
-    def __init__(self, plan: Plan, records: Records, written_by_text: Callable[[Task], Container[str]]) -> None:
-        self._plan = plan
-        self._records = records
-        self._written_by_text = written_by_text
-        self.expected: set[str] = set()
-        """The files that the text of this run's tasks writes or removes."""
-        self.logs: set[str] = set()
-        """The files that the text of this run's tasks appends to."""
-        self.began = time_ns()
-
-    @cached_property
-    def _writers(self) -> dict[str, dict[str, str]]:
-        """For each file, the tasks that have written it, and what each left."""
-        return self._records.writers()
-
-    @cached_property
-    def _of_named_tasks(self) -> list[Container[str]]:
-        """Named tasks have no records, so their text has to tell."""
-        return [self._written_by_text(task) for task in self._plan.tasks if task.role is NAMED]
-
-    @cached_property
-    def _declared_logs(self) -> set[str]:
-        paths = (filled_path(task, "log") for task in self._plan.tasks if task.declaration.properties.log)
-        return {key_of(path, self._plan.root) for path in paths if path}
-
-    def note(self, task: Task, written: dict[str, str]) -> None:
-        for key, left in written.items():
-            self._writers.setdefault(key, {})[task.name] = left
-
-    def writers_of(self, key: str) -> dict[str, str]:
-        """The tasks that have written a file, with what each left. Those no longer in the workflow are left out."""
-        registry = self._plan.registry
-        writers = self._writers.get(key, {})
-        return {name: left for name, left in writers.items() if name in registry.files or registry.rules.matches(name)}
-
-    def is_filled(self, key: str) -> bool:
-        return key + FILLED in self._writers
-
-    def is_log(self, key: str) -> bool:
-        if self._plan.producers.get(key):  # a task's `log` counts, unless others append to it
-            return key in self._plan.known.logs and LOG in self.writers_of(key).values()
-        if any(key in written for written in self._of_named_tasks):
-            return True
-        return key in self.logs or key in self._declared_logs or LOG in self.writers_of(key).values()
-
-    def explains(self, key: str) -> bool:
-        """Whether the file is as tasks have left it, or is gone after tasks had written it."""
-        if self._plan.producers.get(key):
-            return self.is_log(key)
-        if self.is_log(key):
-            return True
-        writers = self.writers_of(key)
-        if not (writers or key in self.expected):
-            return False
-        now = left_state(key)
-        if now is None or now in writers.values():
-            return True
-        return key in self.expected and int(now.split()[1]) > self.began  # a task that is still running may write it
-
-
-def left_state(key: str) -> str | None:
-    """The size and mtime of a file, as a record holds them. None if it is not a file."""
-    try:
-        status = os.stat(key)
-    except OSError:
-        return None
-    return None if os.path.isdir(key) else f"{status.st_size} {status.st_mtime_ns}"
 
 
 class ProjectModules:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from pwflow.frontends.workflowfile.commands.filling import filled_path
-from pwflow.frontends.workflowfile.freshness.mentions import NAMED_LIKE_LOG
+from pwflow.frontends.workflowfile.freshness.writes import NAMED_LIKE_LOG
 from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.side_files import starts_of
 

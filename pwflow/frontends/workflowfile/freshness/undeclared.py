@@ -25,9 +25,10 @@ from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
 from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
-from pwflow.frontends.workflowfile.freshness.mentions import LOG, NAMED_LIKE_LOG, Mentions, left_state, strings_in
+from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
+from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of

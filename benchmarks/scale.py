@@ -178,6 +178,11 @@ _SHAPES = {
         'task("default", expand("p/{i}", i=range(SIZE)))',
         "-j2",
     ),
+    "a glob for each sample, over the outputs of all": (
+        'rule("o/x_{i}.txt", run="touch {output}")\nrule("p/{i}", run="cat o/*_{i}.txt > {output}")\n'
+        'task("default", expand("o/x_{i}.txt", i=range(SIZE)), needs=expand("p/{i}", i=range(SIZE)))',
+        "-n",
+    ),
     "rules with one extension": (
         'for i in range(SIZE):\n    rule(f"o/{{x}}.v{i}.txt", run="touch {output}")\n'
         'task("default", [f"o/a.v{i}.txt" for i in range(SIZE)])',

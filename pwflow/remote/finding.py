@@ -100,8 +100,8 @@ class Listings:
     def __init__(self) -> None:
         self._first_seen: dict[tuple[str, int, int, int], float] = {}
         """When each folder was first seen with an inode, an mtime and a ctime."""
-        self._sorted: dict[str, tuple[object, float, list[str], list[str]]] = {}
-        """For a folder, that stamp, the time of the listing, its names, and its names spelled backwards."""
+        self._sorted: dict[str, tuple[object, float, SortedNames]] = {}
+        """For a folder, that stamp, the time of the listing, and its names."""
 
     def glob(self, pattern: str) -> list[str]:
         """As `glob`, but a folder that cannot be read counts as empty."""
@@ -120,13 +120,29 @@ class Listings:
             return _names(folder)
         known = self._sorted.get(folder)
         if not (known and known[0] == stamp and now - known[1] < _LISTING_LASTS):
-            names = _names(folder)
-            known = self._sorted[folder] = stamp, monotonic(), sorted(names), sorted(name[::-1] for name in names)
-        start, end = _MAGIC.split(segment)[0], re.split(r"[*?\]]", segment)[-1]
-        by_start, by_end = _span(known[2], start), _span(known[3], end[::-1])
+            known = self._sorted[folder] = stamp, monotonic(), SortedNames(_names(folder))
+        return known[2].like(_MAGIC.split(segment)[0], re.split(r"[*?\]]", segment)[-1])
+
+
+class SortedNames:
+    """Finds the few among many names that have a given start, or a given end."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._forwards, self._backwards = sorted(names), sorted(name[::-1] for name in names)
+
+    def add(self, names: list[str]) -> None:
+        from bisect import bisect_left, bisect_right
+
+        for name in names:
+            for known, word in (self._forwards, name), (self._backwards, name[::-1]):
+                known[bisect_left(known, word) : bisect_right(known, word)] = [word]
+
+    def like(self, start: str, end: str) -> list[str]:
+        """Those with the start or else those with the end, whichever are fewer."""
+        by_start, by_end = _span(self._forwards, start), _span(self._backwards, end[::-1])
         if by_start.stop - by_start.start <= by_end.stop - by_end.start:
-            return known[2][by_start]
-        return [name[::-1] for name in known[3][by_end]]
+            return self._forwards[by_start]
+        return [name[::-1] for name in self._backwards[by_end]]
 
 
 def starting_with(names: list[str], start: str) -> list[str]:
@@ -146,6 +162,11 @@ def _urls(folder: str, deep: bool) -> list[str]:
     if folder.endswith("://"):
         raise ValueError("a pattern must spell out its bucket")
     return sorted(url for url in list_urls(folder, deep) if not _SET_ASIDE.search(url, len(folder)))
+
+
+def fits(path: str, pattern: str) -> bool:
+    """Whether `glob` would give this path, if it were there."""
+    return _fits(path.split("/"), pattern.rstrip("/").split("/"))
 
 
 def _fits(names: list[str], segments: list[str]) -> bool:

@@ -105,6 +105,7 @@ class Lineage:
         found = (records.shared(undeclared) if undeclared else None) or {}
         values = [found, *(records.shared(each) or {} for each in found.get("lists", ()))]
         discovered = {entry[0]: entry for value in values for entry in value.get("files", ()) if entry[1] >= 0}
+        declared = records.load_inputs(inputs)
         facts: Facts = {"task": name, "host": record.host, "seconds": record.seconds}
         facts |= records.shared(how["shared"]) or {} if "shared" in how else self._from_logs(name, record)
         facts |= {key: value for key, value in how.items() if key not in ("shared", "was")}
@@ -116,8 +117,10 @@ class Lineage:
         made = [Output(*output)[:4] for output in outputs] + [(key, *it[:3]) for key, it in record.side_files.items()]
         return facts | {
             "outputs": [self._file(*output) for output in made],
-            "inputs": [self._input(entry) for entry in records.load_inputs(inputs)],
-            "discovered": [*map(self._input, discovered.values())],
+            "inputs": [*map(self._input, declared)],
+            "discovered": [
+                self._input(discovered[key]) for key in sorted(discovered.keys() - {each[0] for each in declared})
+            ],
             "variables": list(found.get("variables", ())),
             "notes": list(self._notes(record)),
         }

@@ -1,4 +1,4 @@
-"""A task depends on what lies in a folder, or behind the start of a name, that it gives to a program."""
+"""A task depends on the sources and outputs behind a folder, a glob or a start of names that it gives to a program."""
 
 import os
 import subprocess
@@ -115,3 +115,61 @@ def test_what_a_program_leaves_there_reruns_nothing(project, tmp_path, arguments
         project.write(f"in/{name}", "new")
         assert (run := project.run()).ran == [f"out/{name}"]
         assert "checked again" not in run.err
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        '"tool qc > {output}"',
+        '"cat qc/*.txt > {output}"',
+        '"python3 gather.py > {output}"',
+        '"python3 count.py > {output}"',
+        'lambda t: open(t.output, "w").writelines(open(path).read() for path in sorted(glob("qc/*.txt")))',
+    ],
+    ids=["folder", "glob", "script", "computed", "action"],
+)
+def test_a_reader_of_outputs_that_it_does_not_declare_follows_a_new_sample(project, env, reader):
+    project.write(
+        "gather.py", "import glob; print(*(open(f).read() for f in sorted(glob.glob('qc/*'))), sep='', end='')"
+    )
+    project.write(
+        "count.py", "import os\nn = 0\nwhile os.path.exists(f := f'qc/{n}.txt'): print(open(f).read(), end=''); n += 1"
+    )
+    project.workflow(f"""
+        rule("qc/{{n}}.txt", [], "printf {{n}} > {{output}}")
+        report = file("report", [], {reader})
+        task("default", [report, [f"qc/{{n}}.txt" for n in range(param("size", 0))]])
+    """)
+    for size, text, ran in (2, "01", ["qc/0.txt", "qc/1.txt", "report"]), (3, "012", ["qc/2.txt", "report"]):
+        assert sorted(project.run("-n", f"size={size}", env=env).reasons) == ran
+        assert project.run("-j1", f"size={size}", env=env).ran == ran
+        assert project.read("report") == text
+        assert project.run(f"size={size}", env=env).ran == project.run("report", env=env).ran == []
+
+
+def test_a_listed_output_counts_once_a_run_needs_it(project):
+    project.write("sheet.csv", "a,parts/a.txt\nb,parts/b.txt\n")
+    project.workflow("""
+        rule("parts/{id}.txt", [], "printf {id} > {output}")
+        file("out", "parts/a.txt", "cut -d, -f2 sheet.csv | xargs cat > {output} || true")
+    """)
+    project.run("out")
+    project.run("out", "parts/b.txt")
+    assert project.read("out") == "ab"
+    assert project.run("out", "parts/b.txt").ran == []
+
+
+@pytest.mark.parametrize("reader", ["tool qc", "cat qc/*.txt"])
+def test_such_a_reader_follows_the_removal_of_a_sample(project, env, reader):
+    for name in "ab":
+        project.write(f"raw/{name}", name)
+    project.workflow(f"""
+        rule("qc/{{id}}.txt", "raw/{{id}}", "cp {{input}} {{output}}")
+        report = file("report", [], "{reader} > {{output}}")
+        task("default", [report, [f"qc/{{found.id}}.txt" for found in match("raw/{{id}}")]])
+    """)
+    project.run(env=env)
+    for name in ("raw/b", "qc/b.txt"):
+        (project / name).unlink()
+    assert project.run(env=env).ran == ["report"]
+    assert project.read("report") == "a"

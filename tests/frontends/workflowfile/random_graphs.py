@@ -108,7 +108,8 @@ class Use(NamedTuple):
         if name == PATTERN:
             return f"$(for f in {name}; do echo -n $(<$f); done)"
         plain = f"$(cat {name})", f"$(<{name})", f"$(cd {folder} && cat {base})", f"$(cat here/{name})"
-        return self.pick(*plain, f"$(xargs cat < {_list_of(name)})", f"$(cat $(<{_list_of(name)}))")
+        listed = f"$(xargs cat < {_list_of(name)})", f"$(cat $(<{_list_of(name)}))"
+        return self.pick(*plain, *listed, f"$(cat {folder}/*{base})")
 
     def in_python(self):
         """A statement that adds its text to `text`."""

@@ -172,7 +172,7 @@ class Reading:
         variables = {*named.variables, *filter(affects_result, result.get("variables", ()))}
         return (
             written,
-            undeclared.store(task, files, named.globs.union(globs), variables, named.lists),
+            undeclared.store(task, files, named.globs.union(globs), variables, named),
             list(dict.fromkeys(disturbed)),
         )
 

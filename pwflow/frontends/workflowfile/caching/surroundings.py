@@ -226,10 +226,10 @@ class Surroundings:
     def _find_outputs(self, lead: str, joints: str) -> frozenset[str]:
         """The plan's outputs that a lead stands for, or lies in."""
         if _IS_PATTERN(lead):
-            fixed = self._plan.outputs_from(re.split(r"[*?[]", lead)[0])
+            fixed = self._plan.outputs_like(re.split(r"[*?[]", lead)[0])
             keys = [key for key in fixed if fnmatchcase(key, lead) or fnmatchcase(key, lead + "/*")]
         else:
-            keys = [key for joint in joints for key in self._plan.outputs_from(lead + joint)]
+            keys = [key for joint in joints for key in self._plan.outputs_like(lead + joint)]
         return frozenset([*keys, *filter(self._is_output, [lead, *parents_of(lead)])])
 
     def _is_output(self, key: str) -> bool:

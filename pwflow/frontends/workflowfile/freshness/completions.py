@@ -11,16 +11,21 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cache
 from itertools import filterfalse, islice, product
 
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
-from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, is_incidental, language_of_suffix
+from pwflow.frontends.workflowfile.discovery.process import (
+    ProjectFiles,
+    is_incidental,
+    language_of_suffix,
+    lists_top_folder,
+)
 from pwflow.frontends.workflowfile.discovery.scanner import Keys
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
-from pwflow.remote.finding import Listings, is_set_aside
+from pwflow.model.paths import parents_of
+from pwflow.remote.finding import Listings, fits, is_set_aside
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
@@ -49,9 +54,10 @@ class Completions:
         self._long: dict[str, ByLine] = {}
         """What `_fitting` gave for the patterns that many files fit, so that their readers share it."""
         self.behind = cache(self._find_behind)
+        self.planned = cache(self._find_planned)
 
-    def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> set[Keys]:
-        """`patterns` have a `*` for each computed part."""
+    def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> tuple[set[Keys], set[str]]:
+        """`patterns` have a `*` for each computed part. Also returns those that stand for all the files that fit."""
         wildcards = [*(task.wildcards or {}).values()]
         paths = [*task.reads[:4], *task.makes[:4]]
         stems = [stem for path in paths for stem in (os.path.splitext(path)[0], os.path.basename(path).split(".")[0])]
@@ -61,32 +67,39 @@ class Completions:
             word for word in (*params, *paths, *stems, *arguments) if _WORD.fullmatch(word) and not word.isdigit()
         ]
         words = [*dict.fromkeys(wildcards + others)]
-        found: set[Keys] = set()
+        found, open_ended = set[Keys](), set[str]()
         for pattern in patterns:
             keys = frozenset(filter(self._is_there, _filled(pattern, words)))
             if not keys and pattern[0] != "*":
                 keys = frozenset(_filled(pattern, wildcards))  # the task's own file may yet appear
                 found.update(for_task(task, self._fitting(pattern)))
+                open_ended.add(pattern)
             found.add(keys)
-        return found
+        return found, open_ended
 
     def _fitting(self, pattern: str) -> ByLine:
         if pattern in self._long:
             return self._long[pattern]
-        planned = self._plan.outputs_from(pattern.partition("*")[0])
-        keys = {key for key in planned if fnmatchcase(key, pattern) and key.count("/") == pattern.count("/")}
-        keys.update(filter(os.path.isfile, self._listings.glob(pattern)))
+        keys = set(filter(os.path.isfile, self._listings.glob(pattern))).union(*self.planned(pattern).values())
         # A script that opens a file beside itself does not mean the other scripts.
         found = self._by_line(key for key in keys if not (pattern.endswith("*") and language_of_suffix(key)))
         return self._long.setdefault(pattern, found) if len(keys) > LONG_LIST else found
+
+    def _find_planned(self, pattern: str) -> ByLine:
+        """The outputs that fit a glob or hold its matches, of the tasks that are planned when this is first asked."""
+        if lists_top_folder(pattern) or not re.search(r"[*?]|\[[^]]{2}", pattern):
+            return {}
+        start, end = re.split(r"[*?[]", pattern)[0], re.split(r"[*?\]]", pattern)[-1].strip("/")
+        keys = [key for key in self._plan.outputs_like(start, end) if fits(key, pattern)]
+        return self._by_line([*keys, *filter(self._plan.producers.get, parents_of(start + "*"))])
 
     def _find_behind(self, key: str) -> ByLine:
         """The files in a folder, or those whose names start so, as they are when this is first asked."""
         if self._is_made(key) or self._is_filled(key):
             return {}
-        present, planned = self._present(key), self._plan.outputs_from(key + "/")
+        present, planned = self._present(key), self._plan.outputs_like(key + "/")
         if not (planned or os.path.isdir(key)):
-            present, planned = self._disk.with_endings(key), self._plan.outputs_from(key + ".")
+            present, planned = self._disk.with_endings(key), self._plan.outputs_like(key + ".")
             if "/" not in key and len({*present, *planned}) < 2:  # a bare word may fit one name by chance
                 return {}
         return self._by_line({*filterfalse(self._is_filled, present), *planned})

@@ -277,7 +277,7 @@ class ListedFiles:
         return not maker or (key not in maker.temps and (maker.status != UNLISTED or self._records.knows(maker.name)))
 
     def _starts_names(self, key: str) -> bool:
-        has_longer = "/" in key and (self._plan.outputs_from(key + ".") or self._disk.with_endings(key))
+        has_longer = "/" in key and (self._plan.outputs_like(key + ".") or self._disk.with_endings(key))
         return bool(has_longer) and not os.path.exists(key)
 
     def _code_if_given(self, maker: Task, files: set[str]) -> set[Keys] | None:

@@ -90,7 +90,14 @@ class Mentions:
 
     def of(self, task: Task) -> References:
         named, is_action = self._in_own_text(task), callable(task.declaration.run)
-        return self._with_listed(task, named, is_action) if named.is_opaque or named.opens_unknown else named
+        if named.is_opaque or named.opens_unknown:
+            named = self._with_listed(task, named, is_action)
+        return self._with_guesses(task, named, self.outputs_fitting(task, named.globs), False) if named.globs else named
+
+    def outputs_fitting(self, task: Task | None, patterns: Iterable[str]) -> set[Keys]:
+        """The planned outputs that these globs give, except those of the task's own line of the workflow."""
+        site, planned = task and task.declaration.site, map(self._completions.planned, patterns)
+        return {keys for by_line in planned for line, keys in by_line.items() if line is not site}
 
     def _in_own_text(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
@@ -116,7 +123,8 @@ class Mentions:
     def _completed(self, task: Task, named: References) -> References:
         if named.computed:
             params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
-            named = self._with_guesses(task, named, self._completions.of(task, [*params], named.computed))
+            guesses, open_ended = self._completions.of(task, [*params], named.computed)
+            named = self._with_guesses(task, named._replace(gathered=named.gathered | open_ended), guesses)
         return self._with_given(task, named) if named.given else named
 
     def _with_given(self, task: Task, named: References) -> References:
@@ -134,7 +142,8 @@ class Mentions:
             guesses.update(for_task(task, by_line))
             if sources and not task.has_wildcards and self._plan.count_of_line(task) == 1 and os.path.isdir(key):
                 globs.add(glob.escape(key) + "/**")
-        named = named._replace(given=frozenset(given), globs=named.globs | globs)
+        gathered = named.gathered.union(glob.escape(key) + "/**" for key in given if os.path.isdir(key))
+        named = named._replace(given=frozenset(given), globs=named.globs | globs, gathered=gathered)
         return self._with_guesses(task, named, guesses, follow=False)
 
     def newly_filled(self, named: References) -> list[str]:

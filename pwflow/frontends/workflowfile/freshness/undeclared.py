@@ -5,8 +5,8 @@ tasks of a rule have the same. That value has the key "made" first if another ta
 reader then waits for that task. Its "absent" has, as digests, the missing files whose names may be secrets, and with a
 final slash the missing starts of such globs. Its "listed" has likewise the missing files that a config file names.
 
-Its "lists" refers to more such values, one for each of `References.lists`. They are stored, and compared with the disk,
-once in a pass for all their readers.
+Its "gathered" is that of `References`. Its "lists" refers to more such values, one for each of `References.lists`. They
+are stored, and compared with the disk, once in a pass for all their readers.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import Task
+from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task, upstream
 from pwflow.model.paths import key_of, parents_of
 from pwflow.remote.files.stamps import digest, last_written
 from pwflow.remote.finding import Listings, is_set_aside
@@ -49,10 +49,11 @@ class Recorded(NamedTuple):
     """Missing files, as `concealed` spells them. One that has appeared is among `files` instead."""
     listed: list[str]
     """The same for those that a config file names. It may name results, so they do not count once a task makes them."""
+    gathered: list[str]
     lists: list[str]
 
 
-_NOTHING = Recorded([], {}, {}, {}, [], [], [])
+_NOTHING = Recorded([], {}, {}, {}, [], [], [], [])
 _FROM_FIRST_WILDCARD = re.compile(r"(?s)/?[^/]*[*?[].*")
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
 _TICK = 0.01  # seconds by which the times of files may lag
@@ -92,6 +93,9 @@ class Undeclared:
         self._list_tokens: dict[str, str] = {}
         self.keys_in = cache(lambda reference: frozenset(entry[0] for entry in self.load(reference).files))
         self._changes_in = cache(self._compare_list)
+        self._planned = cache(lambda pattern: digest(str(sorted(chain(*mentions.outputs_fitting(None, [pattern]))))))
+        self._beyond = cache(lambda keys, references: keys.difference(*map(self.keys_in, references)))
+        self._above = cache(lambda task: upstream([task]).keys())
         self._without_untracked = cache(_without_untracked)
         self._newest_in = cache(lambda keys: max(filter(self._is_plain_source, keys), key=last_written, default=""))
         self.lists_of: dict[Task, list[Keys]] = {}
@@ -115,7 +119,9 @@ class Undeclared:
             files += [[key, *ABSENT] for key in found.values() if key and not self._records.knows(key)]
             listed = [path for path, key in found.items() if not key]
             variables, links, lists = value.get("variables", {}), value.get("links", {}), value.get("lists", [])
-            self._recorded[reference] = Recorded(files, globs, variables, links, absent, listed, lists)
+            self._recorded[reference] = Recorded(
+                files, globs, variables, links, absent, listed, value.get("gathered", []), lists
+            )
         return self._recorded[reference]
 
     def _find(self, concealed_path: str) -> str | None:
@@ -130,10 +136,11 @@ class Undeclared:
         """Text that changes whenever anything that the reference lists may have."""
         generation, token = self._tokens.get(reference, (-1, ""))
         if generation != self._stat_cache.generation:
-            files, globs, variables, links, *_, lists = self.load(reference)
+            files, globs, variables, links, _, listed, gathered, lists = self.load(reference)
             parts = [self._stat_cache.token_if_any(entry[0]) for entry in files]
             parts += [self._plan.locations.chain(link)[-1] for link in links]
             parts += [self._list_tokens.get(to) or self._list_tokens.setdefault(to, self.token(to)) for to in lists]
+            parts += [str(len(listed)), *map(self._planned, (*globs, *gathered))]
             token = digest(str([reference, parts, [*map(self._matches, globs)], [*map(self.value, variables)]]))
             self._tokens[reference] = self._stat_cache.generation, token
         return token
@@ -250,7 +257,7 @@ class Undeclared:
         files: list[str],
         globs: Iterable[str],
         variables: Collection[str],
-        lists: Iterable[Keys],
+        named: References,
         before: Recorded = _NOTHING,
     ) -> str:
         """Returns the reference for the task's record, which is empty if there is nothing to store."""
@@ -261,8 +268,10 @@ class Undeclared:
         inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
         globs = [pattern for pattern in globs if not pattern.startswith(inside)]
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
-        if lists and (references := self.store_lists(task, lists)):
+        if named.lists and (references := self.store_lists(task, named.lists)):
             value["lists"] = references
+        if gathered := [each for each in named.gathered if os.path.isdir(_FROM_FIRST_WILDCARD.sub("", each) or ".")]:
+            value["gathered"] = sorted(gathered)
         values = self.only_values(task, files, variables) if files else set()
         listed = values & self._mentions.listed.paths
         # A glob matches nothing while its start is missing, and that start may be as secret as a file's name.
@@ -300,8 +309,8 @@ class Undeclared:
         before = self.recorded(record) if callable(task.declaration.run) or not is_all_here else _NOTHING
         files = self.files(task, named, [entry[0] for entry in before.files])
         variables = {*named.variables, *before.variables}
-        lists = named.lists.union(map(self.keys_in, before.lists))
-        return self.store(task, files, {*named.globs, *before.globs}, variables, lists, before)
+        named = named._replace(lists=named.lists.union(map(self.keys_in, before.lists)))
+        return self.store(task, files, {*named.globs, *before.globs}, variables, named, before)
 
     def written_in_format_1(self, task: Task, record: Success) -> dict[str, str]:
         """`Success.written` for a record that has none: the files that it may read, but that date from its attempt."""
@@ -336,12 +345,26 @@ class Undeclared:
                 for keys, more in zip((changed, to_be_made), self._changes_in(reference), strict=True):
                     is_filtered = properties.untracked or properties.after or properties.checkpoint
                     keys += [key for key in more if self.counts(task, key)] if is_filtered else more
+        for key in () if changed else self._new_outputs(task, self.recorded(record)):
+            (to_be_made if self._stat_cache.state_if_any(key) is TO_BE_MADE else changed).append(key)
         changed += [link for link, output in links.items() if output not in self._plan.locations.chain(link)]
         for pattern, matches in globs.items():
             if matches != self._matches(pattern) and not self._mentions.is_untracked(task, pattern):
                 changed.append(pattern)
         names = [name for name, value in variables.items() if value != self.value(name)]
-        return changed, to_be_made, [name for name in names if self.counts_variable(task, name)]
+        to_be_made = [key for key in dict.fromkeys(to_be_made) if key not in task.reads[:LONG_LIST]]
+        return [*dict.fromkeys(changed)], to_be_made, [name for name in names if self.counts_variable(task, name)]
+
+    def _new_outputs(self, task: Task, recorded: Recorded) -> Iterator[str]:
+        """The outputs that the task would read now, and did not: those of a new sample, or of a wider target."""
+        named = self._mentions.of(task)
+        known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
+        beyond = [self._beyond(keys, tuple(recorded.lists)) for keys in self.tracked(task, named.lists)]
+        for key in self.files(task, named, chain(*beyond)):
+            maker = self._plan.producers.get(key)
+            if maker and maker.status != UNLISTED and not any(key in keys for keys in known):
+                if not (self.is_written(key) or self._is_absent(key) or task in self._above(maker)):
+                    yield key
 
     def _compare(self, files: list[Input]) -> tuple[list[str], list[str]]:
         changed, to_be_made = [], []
@@ -350,13 +373,16 @@ class Undeclared:
             state = self._stat_cache.state_if_any(key, entry)
             if state is TO_BE_MADE:
                 to_be_made.append(key)
-            elif state is ABSENT and any(map(self._records.knows, [key, *parents_of(key)])):
+            elif state is ABSENT and any(map(self._can_come_back, [key, *parents_of(key)])):
                 continue  # a temp, or the output of a task that this run does not need
             elif state is ABSENT and entry[2] > self._mentions.writes.began:
                 continue  # it has come and gone within this run, so tasks made and removed it
             elif self._stat_cache.has_changed(entry, state):
                 changed.append(key)
         return changed, to_be_made
+
+    def _can_come_back(self, key: str) -> bool:
+        return self._records.knows(key) and bool(self._plan.producers.get(key) or self._plan.unexpanded)
 
     def _compare_list(self, reference: str) -> tuple[list[str], list[str]]:
         changed, to_be_made = self._compare(self.load(reference).files)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import heapq
 import os
 import re
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from contextlib import suppress
@@ -42,7 +41,7 @@ from pwflow.frontends.workflowfile.planning.task import (
     without_files,
 )
 from pwflow.model.paths import addresses, key_of
-from pwflow.remote.finding import starting_with
+from pwflow.remote.finding import SortedNames
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.planning.directories import DirectoryWriters
@@ -84,7 +83,7 @@ class Plan:
         """The result of each `later` function that was called. A TargetFinder may need it before or after its task."""
         self._outputs = OutputChecker(registry, self._search.known, self.locations)
         self.asked = targets
-        self._sorted_outputs: list[str] | None = None
+        self._outputs_in_order: SortedNames | None = None
         self._by_line: Counter[object] = Counter()
         self._counted = 0
         self._as_declared: Registry | None = None
@@ -245,9 +244,8 @@ class Plan:
             self.unlist(added)
             raise
         self.tasks += added
-        if (outputs := self._sorted_outputs) is not None:
-            for key in (key for task in added for key in task.makes):
-                outputs[bisect_left(outputs, key) : bisect_right(outputs, key)] = [key]
+        if self._outputs_in_order:
+            self._outputs_in_order.add([key for task in added for key in task.makes])
         return added
 
     @cached_property
@@ -314,11 +312,11 @@ class Plan:
 
         return bool(self.known.logs) and key_of(filled_path(task, "log") or ".", self.root) in self.known.logs
 
-    def outputs_from(self, start: str) -> list[str]:
-        """The keys of the listed tasks' outputs that have this start."""
-        if self._sorted_outputs is None:
-            self._sorted_outputs = sorted(key for task in self.tasks for key in task.makes)
-        return starting_with(self._sorted_outputs, start)
+    def outputs_like(self, start: str, end: str = "") -> list[str]:
+        """Keys of the listed tasks' outputs, among which are all with this start and end."""
+        if self._outputs_in_order is None:
+            self._outputs_in_order = SortedNames([key for task in self.tasks for key in task.makes])
+        return self._outputs_in_order.like(start, end)
 
     def count_of_line(self, task: Task) -> int:
         """How many of the listed tasks come from the same line of the workflow as this one."""

@@ -301,3 +301,18 @@ def test_a_reader_of_a_link_to_an_altered_output_runs_again(project):
     project.write("go")
     run.wait()
     assert project.read("end") == "aaaa\n"
+
+
+def test_a_reader_of_a_file_that_was_altered_in_a_temp_directory_runs_again(project):
+    project.workflow(f"""
+        file("parts/", [], "echo old > {{output}}a", temp=True)
+        file("gate", [], "touch began; {until("go")}; touch {{output}}", after="parts/")
+        task("default", file("out", ["parts/a", "gate"], "cat {{input[0]}} > {{output}}"))
+    """)
+    run = project.start()
+    project.await_file("began")
+    before = (project / "parts/a").stat()
+    os.utime(project.write("parts/a", "new\n"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    project.write("go")
+    run.wait()
+    assert project.read("out") == "old\n"

@@ -22,7 +22,7 @@ from pwflow.frontends.workflowfile.freshness.undeclared import Undeclared
 from pwflow.frontends.workflowfile.planning.lists import PerList, join, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import OPTIONAL, Task
-from pwflow.model.paths import show_name, show_some
+from pwflow.model.paths import parents_of, show_name, show_some
 from pwflow.remote.files.stamps import last_written, link_target, stamp, times_of
 from pwflow.state.records import DISTURBED, Label, Output, Records, Success
 
@@ -253,8 +253,11 @@ class Explainer:
         return _about(keys, "was altered before it ended"), keys
 
     def _behind(self, key: str) -> list[str]:
-        """An input and, if it is another task's output, the files that it leads to as a link."""
-        return list(dict.fromkeys([key, *self._plan.locations.chain(key)])) if self._plan.producers.get(key) else [key]
+        """An input and, if it is another task's output, what it leads to as a link and any temp that it lies in."""
+        if not self._plan.producers.get(key):
+            return [key]
+        above = () if self._stat_cache.is_source(key) else parents_of(key)
+        return list(dict.fromkeys([key, *self._plan.locations.chain(key), *above]))
 
     def _in_undeclared(
         self, task: Task, record: Success, has_outputs: bool, already_named: list[str]

@@ -388,3 +388,12 @@ def test_a_script_that_opens_its_samples_file_in_a_folder_does_not_depend_on_the
     for name in "bc":
         project.write(f"reads/{name}.fq", "new")
     assert project.run("a.out", "b.out", "c.out").ran == ["b.out", "c.out"]
+
+
+def test_no_secret_that_looks_like_a_path_is_stored(project):
+    for number in range(300):  # in a folder this large, every word is noted as a start of names
+        project.write(f"{number}.dat")
+    project.write("run.yml", "password: hunter*2.pw\nphrase: hunter3.pw\n")
+    project.workflow('file("out", [], "/bin/true run.yml --key $LICENCE > {output}")')
+    project.run(env={"LICENCE": "hunter4"})
+    assert not any(b"hunter" in path.read_bytes() for path in (project / ".pwflow").rglob("*") if path.is_file())

@@ -26,7 +26,7 @@ from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.freshness.mentions import names_nothing
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
-from pwflow.frontends.workflowfile.freshness.writes import FILLED, LOG, NAMED_LIKE_LOG, left_state
+from pwflow.frontends.workflowfile.freshness.writes import FILLED, LOG, NAMED_LIKE_LOG, filled_mark, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
@@ -195,7 +195,7 @@ class Reading:
                 is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
                 written[key] = LOG if is_log else state
         written |= {key: LOG for key in earlier if key.endswith(FILLED)}
-        written |= {key + FILLED: LOG for key in self._mentions.newly_filled(named)}
+        written |= {filled_mark(key): LOG for key in self._mentions.newly_filled(named)}
         self._mentions.writes.note(self._task, written)
         for key in own:
             self._watch.look(key)

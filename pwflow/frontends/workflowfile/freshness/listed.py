@@ -23,7 +23,7 @@ from pwflow.frontends.workflowfile.discovery.config_files import (
     is_named_like_list,
     is_text_format,
 )
-from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, in_folder, may_be_script
+from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, in_folder, is_credential, may_be_script
 from pwflow.frontends.workflowfile.discovery.programs import TO_FILL
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
@@ -241,7 +241,7 @@ class ListedFiles:
                 if not plan.registry.outputs_with_log(key) and (maker := plan.maker_of(key)):
                     by_line[maker.declaration.site].append(entry)
             elif kind != "path" or os.path.isdir(key) or self._starts_names(key):
-                if not _is_for_results(setting):
+                if not (_is_for_results(setting) or (kind != "path" and is_credential(setting))):
                     vague[setting].add((_PLACE if kind == "path" else kind, key))
             elif not (plan.unexpanded and self._records.knows(key)):  # a `later` may yet declare that
                 is_there = os.path.exists(key)

@@ -48,7 +48,7 @@ class Recorded(NamedTuple):
     absent: list[str]
     """Missing files, as `concealed` spells them. One that has appeared is among `files` instead."""
     listed: list[str]
-    """The same for those that a config file names. It may name results, so they do not count once a task makes them."""
+    """The same for those that a config file names. One that a task has made since is left to `_new_outputs`."""
     gathered: list[str]
     lists: list[str]
 
@@ -278,10 +278,8 @@ class Undeclared:
         starts = {pattern: _FROM_FIRST_WILDCARD.sub("", pattern) for pattern in globs}
         hidden = self.only_values(task, [*filter(None, starts.values())], variables) if globs else set()
         globs = [pattern for pattern in globs if starts[pattern] not in hidden]
-        if absent := sorted(
-            {*before.absent, *map(concealed, values - listed), *(concealed(start) + "/" for start in hidden)}
-        ):
-            value["absent"] = absent
+        if absent := {*before.absent, *map(concealed, values - listed), *(concealed(start) + "/" for start in hidden)}:
+            value["absent"] = sorted(absent)
         if listed or before.listed:
             value["listed"] = sorted({*before.listed, *map(concealed, listed)})
         if files := [key for key in files if key not in values]:

@@ -11,12 +11,13 @@ from pwflow.frontends.workflowfile.commands.filling import filled_path
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import NAMED, Task
 from pwflow.model.paths import key_of
+from pwflow.remote.files.stamps import digest
 from pwflow.state.records import Records
 
 LOG = "log"
 """In `Success.written`, for a file that tasks append to."""
 FILLED = "/"
-"""In `Success.written`, ends the name of a folder, a start of names or a file that unknown code has brought about."""
+"""In `Success.written`, ends the mark of a folder, a start of names or a file that unknown code has brought about."""
 NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
 
 
@@ -63,7 +64,7 @@ class UndeclaredWrites:
         return {name: left for name, left in writers.items() if name in registry.files or registry.rules.matches(name)}
 
     def is_filled(self, key: str) -> bool:
-        return key + FILLED in self._writers
+        return filled_mark(key) in self._writers
 
     def is_log(self, key: str) -> bool:
         if self._plan.producers.get(key):  # a task's `log` counts, unless others append to it
@@ -85,6 +86,11 @@ class UndeclaredWrites:
         if now is None or now in writers.values():
             return True
         return key in self.expected and int(now.split()[1]) > self.began  # a task that is still running may write it
+
+
+def filled_mark(key: str) -> str:
+    """It holds a digest, since a word that only looks like a path may be a secret."""
+    return digest(key) + FILLED
 
 
 def left_state(key: str) -> str | None:

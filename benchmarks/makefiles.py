@@ -31,6 +31,9 @@ def up_to_date(root: Path, repeats: int, size: int = 100_000) -> None:
             (folder / side / f"{i}.txt").touch()
     _nothing_to_do(f"{size:,} up to date, built-in rules on", folder, ["-q"], min(repeats, 3))
     _nothing_to_do(f"{size:,} up to date, with -r", folder, ["-qr"], repeats)
+    rules = "".join(f"out/{i}.txt: in/{i}.txt\n\tcp $< $@\n" for i in range(size))
+    (folder / "Makefile").write_text(f"all: {names}\n{rules}")
+    _nothing_to_do("the same, by a rule each", folder, ["-qr"], repeats)
 
 
 def nested(root: Path, repeats: int, size: int = 60) -> None:

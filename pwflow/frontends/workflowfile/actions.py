@@ -108,8 +108,8 @@ class Actions:
         if "log" in uses or "scratch" in uses:
             values.update(log=as_operands((filled_path(task, "log") or "LOG",))[0], scratch="SCRATCH")
             values.update(on_host or ())
-        if wildcards := task.wildcards:
-            values.update(wildcards)
+        if not uses.isdisjoint(template.names):
+            values.update(task.wildcards or ())
         if "params" in uses:
             values["params"] = self.recipes.params(task)
         if "checkpoint" in uses:

@@ -344,7 +344,8 @@ def _hidden(text: str, masks: list[Mask], task: Task | None) -> str:
         if values := mask.values_in(text):
             paths = "\0".join([*task.makes, *task.reads]) if task else ""
             text = mask.hide_exactly(text, [value for value in values if value not in paths])
-    text = hide_logins(text, URL_SECRET)
+    if "://" in text:
+        text = hide_logins(text, URL_SECRET)
     if "\0" in text:
         text = re.sub(r"\0([^\0*]*)\*?\0", r"${\1}", text)
     return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + " ..."

@@ -173,3 +173,17 @@ def test_such_a_reader_follows_the_removal_of_a_sample(project, env, reader):
         (project / name).unlink()
     assert project.run(env=env).ran == ["report"]
     assert project.read("report") == "a"
+
+
+def test_a_glob_in_a_directory_output_waits_for_it_and_reruns_only_with_it(project):
+    project.write("other")
+    project.workflow("""
+        file("parts/", "source", "cp {input} {output}a.txt")
+        task("default", [file("all", "other", "cat parts/*.txt > {output}"), "parts/"])
+    """)
+    for text in ("old", "new"):
+        project.write("source", text)
+        project.run("-j1")
+        assert project.read("all") == text
+        (project / "other").touch()
+        assert project.run().ran == []

@@ -316,3 +316,15 @@ def test_a_reader_of_a_file_that_was_altered_in_a_temp_directory_runs_again(proj
     project.write("go")
     run.wait()
     assert project.read("out") == "old\n"
+
+
+def test_a_folder_whose_times_a_copy_has_set_excuses_no_later_edit(project):
+    project.write("pwflow.yml", SMALL_LIMIT)
+    project.workflow('file("out", "data/big", "cp {input} {output}")')
+    big = project.write("data/big", "a" * 100_000)
+    while (project / "data").stat().st_ctime_ns <= big.stat().st_ctime_ns:
+        os.utime(project / "data", (1, 1))  # as `cp -a` does, after the files
+    project.run()
+    before = big.stat()
+    os.utime(project.write("data/big", "a" * 3000 + "b" + "a" * 96_999), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert project.run().ran == ["out"]

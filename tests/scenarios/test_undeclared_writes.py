@@ -1,5 +1,6 @@
 """What tasks write without declaring it is told apart from what the user edits."""
 
+import shutil
 import sys
 
 import pytest
@@ -107,3 +108,17 @@ def test_a_deleted_side_file_is_made_again_for_its_reader(project, index, name):
     project.run()
     assert project.read("out") == "text\n"
     assert project.run().ran == []
+
+
+def test_a_shared_log_is_still_known_after_the_outputs_were_adopted(project):
+    project.write("source")
+    project.workflow("""
+        first = file("a", "source", "touch {output}; awk -v to=notes.txt 'BEGIN { print 1 >> to }'")
+        task("default", file("b", [], "touch {output}; echo 2 >> notes.txt", after=first))
+    """)
+    project.run()
+    shutil.rmtree(project / ".pwflow")
+    assert project.run().ran == []
+    project.write("notes.txt", "more")
+    (project / "source").touch()
+    assert project.run("a").ran == []

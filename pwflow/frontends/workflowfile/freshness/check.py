@@ -397,8 +397,7 @@ class Freshness:
 
     def _accept(self, task: Task, found: Differences) -> None:
         outputs = self._explainer.outputs_as_found(task, found, self.basis)
-        old = found.record or _NO_RUN
-        written = old.written if old.undeclared is not None else self.undeclared.written_in_format_1(task, old)
+        old, written = found.record or _NO_RUN, self.undeclared.written_again(task, found.record)
         undeclared = self.undeclared.store_again(task, found.record)
         self.record(task, outputs, old.side_files, old.seconds, old.host, written, undeclared, old.how)
 

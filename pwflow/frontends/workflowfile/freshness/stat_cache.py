@@ -291,7 +291,8 @@ def ctime_shows_edit(
         return True
     if folder.st_ctime_ns == folder.st_mtime_ns:
         return not (may_be_renamed and folder.st_ctime_ns == new)
-    return is_replaced or folder.st_ctime_ns <= old
+    # A copy gives a folder its times just after its files, which explains nothing that happens later.
+    return is_replaced or folder.st_ctime_ns - old <= max(0, new - folder.st_ctime_ns)
 
 
 class Evidence(NamedTuple):

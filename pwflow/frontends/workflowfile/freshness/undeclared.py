@@ -158,7 +158,7 @@ class Undeclared:
         return [*filter(self._is_data, paths)] if lists_top_folder(pattern) else paths
 
     def _is_source(self, key: str) -> bool:
-        is_output = self._plan.producers.get(key) or self._records.knows(key)
+        is_output = self._records.knows(key) or self._mentions.is_made(key)
         return not (is_output or is_incidental(key) or self.is_written(key))
 
     def _is_data(self, key: str) -> bool:
@@ -310,8 +310,16 @@ class Undeclared:
         named = named._replace(lists=named.lists.union(map(self.keys_in, before.lists)))
         return self.store(task, files, {*named.globs, *before.globs}, variables, named, before)
 
-    def written_in_format_1(self, task: Task, record: Success) -> dict[str, str]:
-        """`Success.written` for a record that has none: the files that it may read, but that date from its attempt."""
+    def written_again(self, task: Task, record: Success | None) -> dict[str, str]:
+        """`Success.written`, for a task that is taken as up to date.
+
+        With no record its text tells of its logs. Format 1 tells by which files date from the task's attempt.
+        """
+        if record is None:
+            is_made = self._mentions.is_made
+            return {key: LOG for key in self._mentions.of(task).appended if left_state(key) and not is_made(key)}
+        if record.undeclared is not None:
+            return record.written
         named, seconds, made = self._mentions.of(task), record.seconds, record.outputs[0].mtime / 1e9
         if not (seconds and named.is_opaque):
             return {}
@@ -359,8 +367,8 @@ class Undeclared:
         known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
         beyond = [self._beyond(keys, tuple(recorded.lists)) for keys in self.tracked(task, named.lists)]
         for key in self.files(task, named, chain(*beyond)):
-            maker = self._plan.producers.get(key)
-            if maker and maker.status != UNLISTED and not any(key in keys for keys in known):
+            maker, paths = self._plan.producers.get(key), [key, *parents_of(key)]
+            if maker and maker.status != UNLISTED and all(keys.isdisjoint(paths) for keys in known):
                 if not (self.is_written(key) or self._is_absent(key) or task in self._above(maker)):
                     yield key
 

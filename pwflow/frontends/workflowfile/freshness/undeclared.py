@@ -367,7 +367,8 @@ class Undeclared:
         known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
         beyond = [self._beyond(keys, tuple(recorded.lists)) for keys in self.tracked(task, named.lists)]
         for key in self.files(task, named, chain(*beyond)):
-            maker, paths = self._plan.producers.get(key), [key, *parents_of(key)]
+            maker = self._plan.producers.get(key)
+            paths = [key, *(folder for folder in parents_of(key) if maker and folder in maker.makes)]
             if maker and maker.status != UNLISTED and all(keys.isdisjoint(paths) for keys in known):
                 if not (self.is_written(key) or self._is_absent(key) or task in self._above(maker)):
                     yield key

@@ -303,11 +303,13 @@ def test_a_reader_of_a_link_to_an_altered_output_runs_again(project):
     assert project.read("end") == "aaaa\n"
 
 
-def test_a_reader_of_a_file_that_was_altered_in_a_temp_directory_runs_again(project):
+@pytest.mark.parametrize("path", ["parts/a", "here/parts/a"])
+def test_a_reader_of_a_file_that_was_altered_in_a_temp_directory_runs_again(project, path):
+    (project / "here").symlink_to(".")
     project.workflow(f"""
         file("parts/", [], "echo old > {{output}}a", temp=True)
         file("gate", [], "touch began; {until("go")}; touch {{output}}", after="parts/")
-        task("default", file("out", ["parts/a", "gate"], "cat {{input[0]}} > {{output}}"))
+        task("default", file("out", ["{path}", "gate"], "cat {{input[0]}} > {{output}}"))
     """)
     run = project.start()
     project.await_file("began")

@@ -256,8 +256,9 @@ class Explainer:
         """An input and, if it is another task's output, what it leads to as a link and any temp that it lies in."""
         if not self._plan.producers.get(key):
             return [key]
-        above = () if self._stat_cache.is_source(key) else parents_of(key)
-        return list(dict.fromkeys([key, *self._plan.locations.chain(key), *above]))
+        paths = [key, *self._plan.locations.chain(key)]
+        above = [] if self._stat_cache.is_source(key) else [folder for path in paths for folder in parents_of(path)]
+        return list(dict.fromkeys(paths + above))
 
     def _in_undeclared(
         self, task: Task, record: Success, has_outputs: bool, already_named: list[str]

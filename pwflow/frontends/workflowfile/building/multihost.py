@@ -182,9 +182,8 @@ class StagedInputs:
     def of_task(self, task: Task) -> list[StagedFile]:
         state, undeclared = self._loaded.stat_cache.state, self._loaded.freshness.undeclared
         sizes = [(key, state(key)[0]) for key in task.reads if not _is_every_hosts_own(key)]
-        for key in undeclared.expected(
-            task, self._loaded.records.success(task.makes), self._loaded.freshness.mentions.of(task)
-        ):
+        named = self._loaded.freshness.mentions.of(task)
+        for key in undeclared.expected(task, self._loaded.records.success(task.makes), named):
             if self._plan.producers.get(key) in task.deps:
                 sizes.append((key, state(key)[0]))
             elif os.path.isfile(key) and not undeclared.is_written(key):

@@ -47,7 +47,8 @@ _COMPILER = re.compile(
 )
 _SOURCE_ENDINGS = "[cCfFhH] [ch]pp [ch]xx c[cu] [fF][09][0-9] tex bib mk".split()
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
-TO_FILL = "out|log|dest|save|tmp|temp(?!l)|work|cache|scratch"  # how the names of places to write in start
+TO_FILL = "out|log|dest|save|tmp|temp(?!l)|work|cache|scratch"
+"""An option or setting whose name starts with one of these gives a folder to write in."""
 _FOLDER_TO_FILL = f"-o|--?(?:{TO_FILL}).*"
 SETTINGS_ENDINGS = "ya?ml|toml|ini|cfg|conf|opts?"
 is_settings_file = re.compile(rf"\.(?:{SETTINGS_ENDINGS}|py|sh|R)$").search

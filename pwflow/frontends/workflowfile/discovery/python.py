@@ -295,8 +295,10 @@ class _Reader:
             facts.search_path += [word for argument in arguments[-1:] for word in self._words(argument)]
         elif name in ("import_module", "__import__", "run_module"):
             package = self._any_of(arguments[1:2] or [keywords.get("package", _ANYTHING)])[0]
-            facts.imports += [_import_of(each, package) for each in first]
-            facts.read += [UNKNOWN + ".py"] * any(_import_of(each, package) == ("", (), 0) for each in first)
+            imports = [_import_of(each, package) for each in first]
+            facts.imports += imports
+            if ("", (), 0) in imports:  # the module's whole name is computed
+                facts.read.append(UNKNOWN + ".py")
         elif name in ("load_dotenv", "dotenv_values") and not arguments and "dotenv_path" not in keywords:
             facts.read += ".env", f"{self._own_folder}/.env"
         elif name in ("main", "initialize") and "config_path" in keywords:  # of Hydra

@@ -149,7 +149,7 @@ class Scanner:
     def _read_in_folders(self, found: Findings) -> set[tuple[str, str]]:
         """Code that reads in a folder which it does not name may do so in any that it is told of. Returns `guessed`.
 
-        If no code is seen to, a library may.
+        If the script has no such code, it may pass the folder to a library, so the whole folder counts.
         """
         if not (found.in_any_folder or any(pattern.startswith("*/") for pattern in found.filled)):
             found.given |= found.handed

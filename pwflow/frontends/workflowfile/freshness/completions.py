@@ -1,7 +1,7 @@
 """Guesses which files a task reads by names that its script computes, as in `open(f"meta/{sample}.txt")`.
 
 The computed part usually comes from the task: a wildcard, a param, an argument, or the name of an input or output. If
-none of those gives a file, the task may read any that fits. So it may any file in a folder that it gives to a program.
+none of those gives a file, the task may read any that fits. It may also read any file in a folder that it passes on.
 """
 
 from __future__ import annotations

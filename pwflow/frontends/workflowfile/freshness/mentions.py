@@ -128,7 +128,7 @@ class Mentions:
         return self._with_given(task, named) if named.given else named
 
     def _with_given(self, task: Task, named: References) -> References:
-        """Add what lies behind the folders and starts of names that it gives away, unless its own files lie there."""
+        """Add the files in the folders, or with the prefixes, that the task passes on, unless it has outputs there."""
         given, guesses, globs = set(), set[Keys](), set()
         for key in self._filled([*named.given], task.wildcards or {}):
             starts = f"{key}/", f"{key}."
@@ -147,7 +147,7 @@ class Mentions:
         return self._with_guesses(task, named, guesses, follow=False)
 
     def newly_filled(self, named: References) -> list[str]:
-        """After an attempt, what has appeared behind the places that it gave away, or that its config files name."""
+        """After an attempt, the folders, prefixes and files that it or its config files name, and tasks have filled."""
         missing = self.listed.missing
         return [*self._completions.newly_filled(named.given | (named.files & missing), missing)]
 

@@ -19,6 +19,9 @@ escaped as in Python. A task's key is its first output, or `make:TARGET` on a cl
     H     a file            SIZE MTIME CTIME DIGEST, for the result cache
     G     a task's log      `new`, or SIZE MTIME of the file that was set aside for it
     X     a task            a digest of each output's last `._fail_` copy
+    P     a file            SIZE MTIME FOLDER'S-INODE, if tasks have left it in a folder that they were given
+    P     `visit DIGEST/`   while attempts may write in such a folder: since when, and its sources
+    P     `output DIGEST/`  nothing; the folder had no source when tasks began to write in it
     Y     `synced`          all D records above have their outputs on disk, but for the tasks listed
     Y     `damaged`         when damage was last found, in ns
 """
@@ -41,8 +44,8 @@ from pwflow.model.paths import large_table
 from pwflow.remote.files.aside import copy_access, free_name, share
 from pwflow.remote.wire.protocol import to_json
 
-KINDS = "DSALKWRFXYHG"
-DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN, LARGE, FAILED_COPIES, MARKS, DIGESTS, LOGS = list(KINDS)
+KINDS = "DSALKWRFXYHGP"
+DONE, STARTED, ALIAS, SHARED, CHECKPOINT, LOCATION, RUN, LARGE, FAILED_COPIES, MARKS, DIGESTS, LOGS, PLACES = [*KINDS]
 VERSION = 2
 
 Tables = dict[str, dict[str, str]]

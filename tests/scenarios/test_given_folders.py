@@ -187,3 +187,232 @@ def test_a_glob_in_a_directory_output_waits_for_it_and_reruns_only_with_it(proje
         assert project.read("all") == text
         (project / "other").touch()
         assert project.run().ran == []
+
+
+@pytest.fixture
+def filler(tmp_path):
+    """Makes a program outside the project, whose text pwflow therefore does not read."""
+
+    def make(text):
+        (tmp_path / "filler").write_text(f"#!/bin/sh\n{text}")
+        (tmp_path / "filler").chmod(0o755)
+        return tmp_path / "filler"
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("command", "first", "second"),
+    [
+        ("tool -i index", "index/1", "index/2"),
+        ("tool -x index/hg", "index/hg.1", "index/hg.2"),
+        ("tool -i index/{id}", "index/a/1", "index/a/2"),
+        ("tool -i index", None, "index/2"),
+        ("python3 count.py", "index/1.txt", "index/2.txt"),
+    ],
+)
+def test_a_source_that_is_added_there_reruns_a_rule(project, env, command, first, second):
+    loop = "while os.path.exists(f := f'index/{n}.txt'): print(open(f).read(), end=''); n += 1"
+    project.write("count.py", f"import os\nn = 1\n{loop}")
+    project.workflow(f'rule("out/{{id}}", [], "{command} > {{output}}"); task("default", ["out/a", "out/b"])')
+    if first:
+        project.write(first, "1")
+    project.run(env=env)
+    project.write(second, "2")
+    assert "out/a" in project.run(env=env).ran
+    assert project.read("out/a") == ("12" if first else "2")
+    assert project.run(env=env).ran == []
+
+
+def test_a_linked_folder_inside_counts(project, env, filler):
+    project.workflow(f'file("out", [], "{filler("cat $2/*/*")} -i index > {{output}}")')
+    project.write("real/1", "old")
+    (project / "index").mkdir()
+    (project / "index/link").symlink_to("../real")
+    project.run("out")
+    project.write("real/1", "new")
+    project.run("out")
+    assert project.read("out") == "new"
+
+
+@pytest.mark.parametrize(("files", "tasks"), [(400, 300), (10_001, 2)])
+def test_a_folder_of_many_files_counts_and_may_be_written_in(project, filler, files, tasks):
+    for number in range(files):
+        project.write(f"index/{number}", "old")
+    tool = filler("cat index/7; cat index/new 2> /dev/null; echo $$ > index/own.$3")
+    project.workflow(f"""
+        rule("out/{{n}}", [], "{tool} -i index {{n}} > {{output}}")
+        task("default", [f"out/{{n}}" for n in range({tasks})])
+    """)
+    for name, text in ("7", "old"), ("7", "new"), ("new", "newnew"):
+        project.write(f"index/{name}", text[:3])
+        run = project.run()
+        assert len(run.ran) == tasks and "checked again" not in run.err
+        assert project.read("out/1") == text
+        assert project.run("--force", "out/0").ran == ["out/0"]
+        assert project.run().ran == []
+
+
+def test_the_cache_tells_apart_the_states_of_a_folder_too_large_to_list(project, filler, tmp_path):
+    for number in range(10_001):
+        project.write(f"index/{number}")
+    project.workflow(f'file("out", [], "{filler("cat index/7")} -i index > {{output}}")')
+    for text in ("old", "new"):
+        project.write("index/7", text)
+        project.run("out", "--cache", str(tmp_path / "cache"))
+        assert project.read("out") == text
+
+
+def test_sources_and_earlier_outputs_count_in_the_folder_of_the_tasks_outputs(project, filler):
+    project.write("case/model", "1")
+    project.write("points", "2")
+    project.workflow(f"""
+        file("case/mesh", "points", "cp {{input}} {{output}}")
+        file("checked", "case/mesh", "echo ok > {{output}}")
+        file("case/result", "checked", "{filler("cat case/m* > case/result")} case")
+    """)
+    project.run("case/result")
+    for name, text in ("case/model", "23"), ("points", "33"), ("case/more", "333"):
+        project.write(name, "3")
+        project.run("case/result")
+        assert project.read("case/result") == text
+        assert project.run("case/result").ran == []
+
+
+@pytest.mark.parametrize("arguments", ["qc -o qc", "-i qc -x {output}"])
+def test_a_report_that_lies_among_what_it_reads_waits_for_that(project, filler, arguments):
+    project.workflow(f"""
+        rule("qc/{{n}}.txt", [], "printf {{n}} > {{output}}")
+        report = file("qc/report", [], "{filler("cat qc/*.txt > qc/report")} {arguments}")
+        task("default", [report, [f"qc/{{n}}.txt" for n in range(param("size", 0))]])
+    """)
+    for text in ("01", "012"):
+        project.run("-j1", f"size={len(text)}")
+        assert project.read("qc/report") == text
+
+
+@pytest.mark.parametrize(
+    ("folder", "arguments", "writes"),
+    [
+        ("out", "{input} out", "out/$ID"),
+        ("in", "{input} in", "in/$ID"),
+        ("out", "{input} figs; touch {output}", "figs/$ID"),
+        ("out", "{input} --format out > {output}", "/dev/null"),
+    ],
+)
+def test_what_the_user_saves_in_a_folder_for_results_reruns_nothing(project, filler, folder, arguments, writes):
+    project.write("in/a.txt")
+    tool = filler(f"mkdir -p figs; echo $$ > {writes}")
+    project.workflow(f"""
+        rule("{folder}/{{id:[a-z]}}", "in/{{id}}.txt", "ID={{id}} {tool} {arguments}")
+        task("default", [f"{folder}/{{found.id}}" for found in match("in/{{id}}.txt")])
+    """)
+    project.run()
+    for name in "bc":
+        project.write(f"{folder}/notes.md", name)
+        project.write("figs/notes.md", name)
+        project.write(f"in/{name}.txt")
+        assert project.run().ran == [f"{folder}/{name}"]
+
+
+def test_a_word_that_is_also_a_later_steps_folder_orders_nothing(project, filler):
+    project.workflow(f"""
+        rule("raw/{{id}}", [], "{filler("echo $$")} --format sorted > {{output}}")
+        rule("sorted/{{id}}", "raw/{{id}}", "cp {{input}} {{output}}")
+        task("default", ["sorted/a", "sorted/b"])
+    """)
+    assert len(project.run().ran) == 4
+    assert project.run("--force", "raw/a").ran == ["raw/a"]
+    assert project.run().ran == ["sorted/a"]
+
+
+def test_the_reader_of_a_folder_that_another_program_fills_follows_that(project, env, filler):
+    project.workflow(f"""
+        file("log", "genome", "{filler("mkdir -p index; cp genome index/1; echo done")} {{input}} index > {{output}}")
+        file("out", "log", "tool -i index > {{output}}")
+    """)
+    for text in ("old", "new"):
+        project.write("genome", text)
+        assert project.run("out", env=env).ran == ["log", "out"]
+        assert project.read("out") == text
+
+
+def test_a_step_of_a_chain_follows_all_the_earlier_ones_behind_its_glob(project):
+    project.workflow("""
+        for n in range(3):
+            command = ["cp source {output}", "ls steps/*.txt > {output}", "cat steps/*.txt > all; cp all {output}"][n]
+            file(f"steps/{n}.txt", [f"steps/{n - 1}.txt"] if n else "source", command)
+    """)
+    for text in ("old", "new"):
+        project.write("source", text)
+        project.run("steps/2.txt")
+        assert project.read("steps/2.txt").startswith(text)
+
+
+@pytest.mark.parametrize("ending", ["exit 1", "kill -9 $(cat master); exit 1"])
+def test_what_an_unfinished_attempt_leaves_there_reruns_no_other_task(project, filler, ending):
+    project.write("work/model")
+    tool = filler(f"echo $$ > work/$3; if [ $3 = b -a -e master ]; then {ending}; fi")
+    project.workflow(f"""
+        import os
+        if param("fail", 0):
+            open("master", "w").write(str(os.getpid()))
+        rule("out/{{id}}", [], "{tool} -i work {{id}} > {{output}}")
+    """)
+    project.run("out/a")
+    project.run("out/b", "fail=1", "--retry", "0", status=None)
+    assert (project / "work/b").exists()
+    (project / "master").unlink()
+    assert project.run("out/a", "out/b").ran == ["out/b"]
+
+
+def test_a_source_that_is_added_during_a_run_counts_once_the_program_is_seen_not_to_write_there(project, env):
+    project.write("index/1", "1")
+    project.workflow("""
+        rule("out/{id}", [], "tool -i index > {output}")
+        task("default", task("wait", "out/a", "echo > waiting; until [ -e go ]; do sleep 0.02; done"))
+    """)
+    run = project.start(env=env)
+    project.await_file("waiting")
+    project.write("index/2", "2")
+    project.write("go")
+    run.wait(0)
+    assert project.read("out/a") == "12"
+
+
+@pytest.mark.parametrize("cell", ["reads/{0}", "reads/{0}/*.fq"])
+def test_the_other_rows_of_a_long_sheet_count(project, filler, cell):
+    for number in range(120):
+        project.write(f"reads/s{number}/1.fq", "old")
+    project.write("samples.csv", "".join(f"s{n},{cell.format(f's{n}')}\n" for n in range(120)))
+    project.workflow(f"""
+        rule("out/{{id}}", [], "{filler("cat reads/s7/*")} samples.csv > {{output}}")
+        task("default", ["out/s0", "out/s1"])
+    """)
+    for name, text in ("1", "old"), ("1", "new"), ("2", "newnew"):
+        project.write(f"reads/s7/{name}.fq", text[:3])
+        project.run()
+        assert project.read("out/s0") == text
+        assert project.run().ran == []
+
+
+def test_a_path_past_the_parsed_part_of_a_huge_list_counts(project, filler):
+    project.write("first/1")
+    project.write("files.list", "first/1\n" + ("#" * 2**20 + "\n") * 33 + "last/1\n")
+    project.workflow(f'file("out", [], "{filler("cat last/1")} files.list > {{output}}")')
+    for text in ("old", "new"):
+        project.write("last/1", text)
+        project.run("out")
+        assert project.read("out") == text
+
+
+def test_a_table_counts_although_its_first_hundred_siblings_name_no_file(project, filler):
+    for number in range(120):
+        project.write(f"tables/{number}.tsv", "1\t2\n" if number < 119 else "extra/1\n")
+    project.workflow(f"""
+        file("out", [f"tables/{{n}}.tsv" for n in range(120)], "{filler("cat extra/1")} {{input}} > {{output}}")
+    """)
+    for text in ("old", "new"):
+        project.write("extra/1", text)
+        project.run("out")
+        assert project.read("out") == text

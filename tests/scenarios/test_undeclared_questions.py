@@ -141,7 +141,7 @@ def test_a_name_that_a_script_computes_by_itself_may_be_any_that_fits(project):
     declare(project, ['"python3 s.py > {output}"'])
     project.run()
     project.write("part9.txt", "9")
-    assert project.run().ran == []
+    assert project.run().ran == ["out/0"]
     project.write("part1.txt", "2")
     project.run()
     assert project.read("out/0") == "3\n"

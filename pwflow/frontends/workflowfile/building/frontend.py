@@ -514,6 +514,7 @@ class WorkflowFrontEnd:
         loaded, passes = self._loaded, self._loaded.passes
         if not self._folder.lock.has_turn:
             return None
+        self._freshness.mentions.end_pass()
         if ran:
             writers = self._visibility.writers if self._visibility else {}
             outdated, changed = recheck(loaded, self._watch, done if has_succeeded else [], writers)
@@ -605,5 +606,8 @@ def _basis(loaded: LoadedWorkflow, task: Task) -> str:
         inputs = cache.stored_inputs(task.reads)
     else:
         inputs = [(key, cache.state(key)[:3]) for key in task.reads]
-    inputs = inputs + loaded.freshness.undeclared.store_lists(task, loaded.freshness.mentions.of(task).lists)
+    named = loaded.freshness.mentions.of(task)
+    inputs = (
+        inputs + loaded.freshness.undeclared.store_lists(task, named.lists) + loaded.freshness.mentions.stamps(named)
+    )
     return digest(f"{recipes.action(task)}{sorted(recipes.settings(task).items())}{task.makes}{inputs}")

@@ -177,6 +177,8 @@ class RecordedAttempt:
             # A word of the command has become a file while the attempt ran.
             self._reading = Reading(self._loaded, self._watch, task, record, self._began)
         written, undeclared, disturbed = self._reading.end(result, self.also_listed) if self._reading else ({}, "", [])
+        if made and self._reading and not self._same_again and freshness.mentions.has_hidden_results(task):
+            outputs = [output._replace(version=self.action.token) for output in outputs]
         if self.also_wrote:
             written = self.also_wrote | written
             freshness.mentions.writes.note(task, written)

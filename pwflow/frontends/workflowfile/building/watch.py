@@ -25,8 +25,9 @@ from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.freshness.mentions import names_nothing
+from pwflow.frontends.workflowfile.freshness.places import CLOCK_TICK
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
-from pwflow.frontends.workflowfile.freshness.writes import FILLED, LOG, NAMED_LIKE_LOG, filled_mark, left_state
+from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in, token_of_status
@@ -44,8 +45,6 @@ Snapshot = dict[str, "os.stat_result | None"]
 
 _REUSED_FOR = 1.0
 """Seconds for which one look at a file, such as a script that all tasks run, serves the attempts that start."""
-_CLOCK_TICK = 10_000_000
-"""A file's times come from a clock that may be this many nanoseconds behind."""
 _MOST_TIED = 10
 _COMPARED = ("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino", "st_mode", "st_uid", "st_gid", "st_nlink")
 
@@ -63,6 +62,7 @@ class Reading:
         self._began = began
         self._mentions = loaded.freshness.mentions
         self._modules = self._mentions.modules.of(task) if callable(task.declaration.run) else ()
+        self._visited: Iterable[str] = ()
         self.snapshot: Snapshot = {}
         self._versions: dict[str, str] = {}
         """The version of each source in the snapshot."""
@@ -70,7 +70,7 @@ class Reading:
     def begin(self) -> list[list[Any]]:
         """Call just before the attempt starts. Returns the `sources` of its output policy."""
         task, record, cache = self._task, self._record, self._loaded.stat_cache
-        undeclared, named = self._loaded.freshness.undeclared, self._mentions.of(task)
+        undeclared, named = self._loaded.freshness.undeclared, self._visit_places()
         files = undeclared.expected(task, record, named)
         declared = task.reads if len(task.reads) <= LONG_LIST else ()
         self.snapshot = self._watch.snapshot([*declared, *files, *self._modules])
@@ -83,6 +83,15 @@ class Reading:
             if status and key not in self._modules and cache.is_source(key):
                 self._versions[key] = cache.state_if_any(key, recorded.get(key))[2]
         return self._irreplaceable(named)
+
+    def _visit_places(self) -> References:
+        """Returns what the task names, once its places have been listed anew."""
+        named = self._mentions.of(self._task)
+        if named.gathered or (named.files and self._mentions.listed.missing):
+            self._visited = self._mentions.visited(named)
+            self._mentions.places.begin(self._task, self._visited, named.is_opaque, self._began)
+            return self._mentions.of(self._task)
+        return named
 
     def saved(self) -> dict[str, list[Any] | None]:
         """What `begin` has seen, for a later master."""
@@ -101,7 +110,7 @@ class Reading:
             self.snapshot[key] = status
             if values and values[0] is not None:
                 self._versions[key] = values[0]
-        named, is_written = self._mentions.of(self._task), self._loaded.freshness.undeclared.is_written
+        named, is_written = self._visit_places(), self._loaded.freshness.undeclared.is_written
         changed = self._watch.changed_since(self.snapshot, self._versions)
         # `end` judges the rest, as for any attempt.
         return all(
@@ -143,10 +152,14 @@ class Reading:
             self._loaded.freshness.undeclared,
             callable(self._task.declaration.run),
         )
-        changed = self._watch.changed_since(self.snapshot, self._versions)
         named = (
             self._mentions.of_commands(task, result["commands"]) if "commands" in result else self._mentions.of(task)
         )
+        if named.gathered or self._visited:
+            places, visited = self._mentions.places, self._mentions.visited(named)
+            places.begin(task, visited, named.is_opaque, self._began, is_late=True)
+            places.end(task, visited)
+        changed = self._watch.changed_since(self.snapshot, self._versions)
         # An unknown program may consume its input, as a compressor does. A Python action reports what it removes.
         if named.is_opaque and ("commands" in result or not is_python):
             gone = [key for key, status in self.snapshot.items() if status and not os.path.lexists(key)]
@@ -157,7 +170,7 @@ class Reading:
         self._watch.edited_by_tasks.update(task.reads if INPUT in shown else shown.intersection(task.reads))
         files = undeclared.files(task, named, opened)
         unwatched = {*files, *shown}.difference(self.snapshot)
-        new = [key for key in unwatched if self._is_new(key, 0 if key in opened else _CLOCK_TICK)]
+        new = [key for key in unwatched if self._is_new(key, 0 if key in opened else CLOCK_TICK)]
         own = [
             key
             for key in [key for key in changed if key in files] + new
@@ -194,14 +207,12 @@ class Reading:
                 is_unseen_log = key not in named.written and re.search(NAMED_LIKE_LOG, key)
                 is_log = key in named.appended or named.appends_unseen or is_unseen_log or written.get(key) == LOG
                 written[key] = LOG if is_log else state
-        written |= {key: LOG for key in earlier if key.endswith(FILLED)}
-        written |= {filled_mark(key): LOG for key in self._mentions.newly_filled(named)}
         self._mentions.writes.note(self._task, written)
         for key in own:
             self._watch.look(key)
         return written
 
-    def _is_new(self, key: str, slack: int = _CLOCK_TICK) -> bool:
+    def _is_new(self, key: str, slack: int = CLOCK_TICK) -> bool:
         """Whether a file that is not in the snapshot was written since the attempt began."""
         try:
             status = os.stat(key)
@@ -244,6 +255,7 @@ class InputWatch:
         """Inputs that a task of this pass plainly edits or moves by itself."""
         self.irreplaceable: PerList[list[str]] = PerList()
         mentions, first_tokens = loaded.freshness.mentions, self._cache.first_tokens
+        mentions.places.changed_before = loaded.passes.changed
         self._cache.large.excuses_ctime = lambda key: key in first_tokens and mentions.changes_status
 
     def snapshot(self, keys: Iterable[str]) -> Snapshot:

@@ -133,6 +133,8 @@ class CacheLookup:
         named, guess = self._around.named(task), self._seen[task].guess
         text += self._around.home(task, named) + self._around.circumstances(task, named)
         text += ascii([guess, guess.is_partial and self._loaded.plan.root])
+        mentions = self._loaded.freshness.mentions
+        text += "".join(mentions.stamps(mentions.of(task)))
         return Keying(text, self.digests.reader(reads, guess.inside, has_run), guess.outside)
 
     def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Keying:

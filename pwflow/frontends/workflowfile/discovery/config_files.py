@@ -28,7 +28,7 @@ is_named_like_list = re.compile(
     r"|(?:conf|param|setting|option|inputs|samples|sheet|manifest|files|list)[^/]*\.(?:json|xml|[ct]sv|txt))$"
 ).search
 is_text_format = re.compile(r"(?i)\.(?:jsonl?|xml|[ct]sv|tab|txt|lst|inp?)$").search
-OF_SETTINGS = ".json", ".xml"  # unlike tables, these often hold settings
+_OF_SETTINGS = ".json", ".xml"  # unlike tables, these often hold settings
 _may_hold_path = re.compile(r"\.[A-Za-z]|/").search
 _COMMENT = re.compile(r"(?m)(?:^|\s)#(?!include).*")
 _ESCAPE = re.compile(r"\\(?:/|u[0-9a-fA-F]{4})")
@@ -40,6 +40,9 @@ _REFERENCE = re.compile(
     r"\$\{(?:(?:oc\.)?env:)?([\w.]+)[^{}\n]*\}|\$\((\w+)\)|\$([A-Z_]\w+)|%\((\w+)\)s|\{\{ *([\w.]+) *\}\}|\{(\w+)\}"
 )
 _DEEPEST_REFERENCE, _LONGEST_VALUE, _SHORT = 4, 1000, 1000
+_LONGEST = 2**25
+_TO_SPACES = str.maketrans(dict.fromkeys(",;:=\"'[]{}<>()/\\", " "))
+ANY_SETTING = "*"
 
 Kind = Literal["path", "glob", "computed"]
 
@@ -54,16 +57,37 @@ class Entry(NamedTuple):
 class ConfigReader:
     def __init__(self, disk: ProjectFiles) -> None:
         self._disk = disk
+        self._names_in = cache(_names_in)
+
+    def read_all(self, key: str, only_whole_values: bool) -> tuple[list[Entry], set[str]]:
+        """Parsing is slow, so in the rest of a huge file a path stands for all of the folder with which it starts."""
+        entries, variables = self.read(key, _LONGEST, only_whole_values)
+        found: set[str] = set()
+        if entries and os.path.getsize(key) > _LONGEST:
+            with open(key, "rb") as stream:
+                stream.seek(_LONGEST - _LONGEST_VALUE)
+                while lines := stream.readlines(2**20):
+                    found |= self.names_among(key, _words_of(b"".join(lines)))
+        return entries + [Entry("path", path, ANY_SETTING, []) for path in sorted(found - {key})], variables
+
+    def words_in(self, key: str, limit: int) -> set[str]:
+        return _words_of(_start_of(key, limit))
+
+    def names_among(self, key: str, words: set[str]) -> set[str]:
+        """The files and folders, at the top or beside this file, with which these words of it may begin a path."""
+        folders = {"", os.path.dirname(key)}
+        pairs = ((folder, self._names_in(folder)) for folder in folders)
+        return {os.path.join(at, name) for at, names in pairs for word in names.keys() & words for name in names[word]}
 
     def read(self, key: str, limit: int, only_whole_values: bool) -> tuple[list[Entry], set[str]]:
         """The paths in the first bytes of a file, and the variables of the environment that it refers to."""
         data = _start_of(key, limit)
         text = data.decode(json.detect_encoding(data), "replace")
-        may_list = is_named_like_list(key) or key.endswith(OF_SETTINGS) or len(text) < _SHORT or _may_hold_path(text)
+        may_list = is_named_like_list(key) or key.endswith(_OF_SETTINGS) or len(text) < _SHORT or _may_hold_path(text)
         if "\0" in text or not may_list:
             return [], set()
         text = _ESCAPE.sub(lambda found: json.loads(f'"{found[0]}"'), text)
-        text = text if key.endswith(OF_SETTINGS) else _COMMENT.sub("", text)
+        text = text if key.endswith(_OF_SETTINGS) else _COMMENT.sub("", text)
         text, variables = _with_references_filled(_URL.sub("", text).replace("file://", ""))
         return [*self._entries(key, text, only_whole_values)], variables
 
@@ -128,6 +152,19 @@ def _with_references_filled(text: str) -> tuple[str, set[str]]:
         )
 
     return filled(text, _DEEPEST_REFERENCE), variables
+
+
+def _words_of(data: bytes) -> set[str]:
+    text = data.decode(json.detect_encoding(data), "replace")
+    return set() if "\0" in text else set(text.translate(_TO_SPACES).split())
+
+
+def _names_in(folder: str) -> dict[str, list[str]]:
+    """The names in a folder, by the first word of each."""
+    names: dict[str, list[str]] = {}
+    for name in glob.glob("*", root_dir=folder or "."):
+        names.setdefault([*name.translate(_TO_SPACES).split(), ""][0], []).append(name)
+    return names
 
 
 def _start_of(key: str, limit: int) -> bytes:

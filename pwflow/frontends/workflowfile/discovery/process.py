@@ -422,6 +422,9 @@ class ProjectFiles:
             self._sorted[folder] = sorted(self._listings.glob(os.path.join(glob.escape(folder), "*")))
         return [each for each in starting_with(self._sorted[folder], key + ".") if not language_of_suffix(each)]
 
+    def forget_listings(self) -> None:
+        self._sorted.clear()
+
     def glob(self, pattern: str, folder: str) -> list[str]:
         """The keys that match a pattern."""
         key = self.key(pattern, folder) if pattern.isprintable() else None

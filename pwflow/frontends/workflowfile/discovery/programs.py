@@ -127,8 +127,8 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
         _make(process.child(), arguments)
     else:
         process.found.is_opaque |= name not in _FILTERS
-        _pass(process, arguments, stdin)
         _give(process, () if name in _FILTERS else arguments)
+        _pass(process, arguments, stdin)
 
 
 def reads_operands(argv: Sequence[str]) -> bool:
@@ -189,7 +189,8 @@ def _places_to_read(arguments: Sequence[str]) -> Iterator[str]:
 def _give(process: Process, arguments: Sequence[str]) -> None:
     """An unknown program may read in the folders that it is given. A first bare word is mostly its subcommand."""
     for path in _places_to_read(arguments):
-        if path is not arguments[0] or len(arguments) == 1 or "/" in path:
+        is_cleared = process.key(path) in process.found.written  # by an earlier command
+        if not is_cleared and (path is not arguments[0] or len(arguments) == 1 or "/" in path or path in arguments[1:]):
             process.note_place(path, process.found.given)
 
 

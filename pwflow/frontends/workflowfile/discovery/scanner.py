@@ -59,7 +59,7 @@ class References(NamedTuple):
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
     in_any_folder: frozenset[str] = frozenset()  # what it reads in a folder that it is told of, for `in_folder`
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
-    gathered: frozenset[str] = frozenset()  # globs, besides `globs`, for which it reads any output that fits
+    gathered: frozenset[str] = frozenset()  # the places, as `Places` has them, in which it may read any file
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
 
 
@@ -142,7 +142,7 @@ class Scanner:
             frozenset(guessed),
             frozenset(found.computed - found.filled),
             frozenset(found.in_any_folder),
-            frozenset(found.given - found.folders - found.written),
+            frozenset(found.given - found.folders),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 
@@ -152,7 +152,7 @@ class Scanner:
         If the script has no such code, it may pass the folder to a library, so the whole folder counts.
         """
         if not (found.in_any_folder or any(pattern.startswith("*/") for pattern in found.filled)):
-            found.given |= found.handed
+            found.given |= found.handed - found.written
         handed = {key for key in found.handed if has_stand_in(key) or os.path.isdir(self.disk.path(key))}
         guessed = set()
         for tail in found.in_any_folder:

@@ -1,60 +1,34 @@
-"""Guesses which files a task reads by names that its script computes, as in `open(f"meta/{sample}.txt")`.
+"""Guesses which files a task reads by names that its script computes, or in the folders that it gives to a program.
 
-The computed part usually comes from the task: a wildcard, a param, an argument, or the name of an input or output. If
-none of those gives a file, the task may read any that fits. It may also read any file in a folder that it passes on.
+The computed part of a name such as `f"meta/{sample}.txt"` usually comes from the task: a wildcard, a param, an
+argument, or the name of an input or output. If none of those gives a file, the task may read any that fits.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache
-from itertools import filterfalse, islice, product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import islice, product
 
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
-from pwflow.frontends.workflowfile.discovery.process import (
-    ProjectFiles,
-    is_incidental,
-    language_of_suffix,
-    lists_top_folder,
-)
 from pwflow.frontends.workflowfile.discovery.scanner import Keys
+from pwflow.frontends.workflowfile.freshness.places import Places
+from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import Task
-from pwflow.model.paths import parents_of
-from pwflow.remote.finding import Listings, fits, is_set_aside
+from pwflow.frontends.workflowfile.planning.task import Task, upstream
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
-_FEW_NAMES, _MOST_IN_FOLDER = 200, 10_000
-
-ByLine = dict[object, Keys]
-"""Files by the line of the workflow that makes them. The sources are under None."""
 
 
 class Completions:
-    def __init__(
-        self,
-        plan: Plan,
-        disk: ProjectFiles,
-        is_there: Callable[[str], bool],
-        is_made: Callable[[str], bool],
-        is_filled: Callable[[str], bool],
-    ) -> None:
-        """`is_filled` says of a folder, a start of names or a file whether `newly_filled` has ever given it."""
+    def __init__(self, plan: Plan, places: Places, is_there: Callable[[str], bool]) -> None:
         self._plan = plan
-        self._disk = disk
+        self._places = places
         self._is_there = is_there
-        self._is_made = is_made
-        self._is_filled = is_filled
-        self._listings = Listings()
-        self._long: dict[str, ByLine] = {}
-        """What `_fitting` gave for the patterns that many files fit, so that their readers share it."""
-        self.behind = cache(self._find_behind)
-        self.planned = cache(self._find_planned)
+        self._made_before: PerList[Keys] = PerList()
+        self._made_up_to = cache(self._outputs_up_to)
 
     def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> tuple[set[Keys], set[str]]:
         """`patterns` have a `*` for each computed part. Also returns those that stand for all the files that fit."""
@@ -72,83 +46,57 @@ class Completions:
             keys = frozenset(filter(self._is_there, _filled(pattern, words)))
             if not keys and pattern[0] != "*":
                 keys = frozenset(_filled(pattern, wildcards))  # the task's own file may yet appear
-                found.update(for_task(task, self._fitting(pattern)))
+                found.update(self.in_place(task, pattern))
                 open_ended.add(pattern)
             found.add(keys)
         return found, open_ended
 
-    def _fitting(self, pattern: str) -> ByLine:
-        if pattern in self._long:
-            return self._long[pattern]
-        keys = set(filter(os.path.isfile, self._listings.glob(pattern))).union(*self.planned(pattern).values())
-        # A script that opens a file beside itself does not mean the other scripts.
-        found = self._by_line(key for key in keys if not (pattern.endswith("*") and language_of_suffix(key)))
-        return self._long.setdefault(pattern, found) if len(keys) > LONG_LIST else found
+    def in_place(self, task: Task, place: str) -> list[Keys]:
+        """The sources there, and the outputs of lines other than the task's own and those that come after that.
 
-    def _find_planned(self, pattern: str) -> ByLine:
-        """The outputs that fit a glob or hold its matches, of the tasks that are planned when this is first asked."""
-        if lists_top_folder(pattern) or not re.search(r"[*?]|\[[^]]{2}", pattern):
-            return {}
-        start, end = re.split(r"[*?[]", pattern)[0], re.split(r"[*?\]]", pattern)[-1].strip("/")
-        keys = [key for key in self._plan.outputs_like(start, end) if fits(key, pattern)]
-        return self._by_line([*keys, *filter(self._plan.producers.get, parents_of(start + "*"))])
+        A Python action reports the outputs that it opens.
+        """
+        site, found = task.declaration.site, []
+        for line, keys in self._places.contents(place).by_line.items():
+            maker = self._plan.producers.get(next(iter(keys)))
+            if not (
+                maker and (line is site or callable(task.declaration.run) or site in self._plan.lines_above(maker))
+            ):
+                found.append(keys)
+        return found
 
-    def _find_behind(self, key: str) -> ByLine:
-        """The files in a folder, or those whose names start so, as they are when this is first asked."""
-        if self._is_made(key) or self._is_filled(key):
-            return {}
-        present, planned = self._present(key), self._plan.outputs_like(key + "/")
-        if not (planned or os.path.isdir(key)):
-            present, planned = self._disk.with_endings(key), self._plan.outputs_like(key + ".")
-            if "/" not in key and len({*present, *planned}) < 2:  # a bare word may fit one name by chance
-                return {}
-        return self._by_line({*filterfalse(self._is_filled, present), *planned})
+    def beside_outputs(self, task: Task, place: str, is_destination: bool) -> list[Keys] | None:
+        """What a task may read in a place that holds its outputs. None if its rule has declared what it reads there.
 
-    def _present(self, folder: str) -> list[str]:
-        """The project's files under a folder, or none if they are too many."""
-        walked = (f"{at}/{name}" for at, _, names in os.walk(folder) for name in names)
-        paths = [*islice(walked, _MOST_IN_FOLDER + 1)]
-        own = (path for path in paths if self._disk.key(path, self._disk.root) and os.path.isfile(path))
-        return [] if len(paths) > _MOST_IN_FOLDER else [*filterfalse(is_set_aside, filterfalse(is_incidental, own))]
+        In a destination, which only tells the program where to write, other tasks write too and are not waited for.
+        """
+        values = (task.wildcards or {}).values()
+        names = [key[len(place) :] for key in task.reads[:4] if is_in(place, key) and not self._plan.producers.get(key)]
+        if is_destination and any(value in name for name in names for value in values):
+            return None
+        contents = self._places.contents(place)
+        if is_destination or all(keys is contents.sources for keys in self.in_place(task, place)):
+            self._places.keep_for_outputs(place)
+        if not is_destination:
+            return self.in_place(task, place)
+        found = [self._places.contents(place).by_line.get(None, frozenset())]
+        if contents.by_line.keys() - {None, task.declaration.site}:
+            found += self._made_before.each(task.reads, partial(self._outputs_before, place), place)
+        return found
 
-    def newly_filled(self, keys: Iterable[str], were_missing: Container[str]) -> Iterator[str]:
-        """After an attempt, what tasks have put behind these keys: the key if nothing was there, or else the files."""
-        names_in = cache(_few_names)
-        for key in keys:
-            if os.path.isfile(key) or self._is_filled(key) or self._is_made(key):
-                continue
-            before, (folder, name) = {} if key in were_missing else self.behind(key), os.path.split(key)
-            if os.path.isdir(key):
-                now = self._present(key)
-            elif (names := names_in(folder)) is None:  # too costly to tell, but the task has done without
-                now = [] if before else [key]
-            else:
-                now = [os.path.join(folder, each) for each in names if each.startswith(name + ".")]
-            new = [path for path in now if path not in before.get(None, ())]
-            new = [path for path in new if not (self._is_filled(path) or self._is_made(path))]
-            yield from [key] if new and not before else new
+    def _outputs_before(self, place: str, reads: Sequence[str]) -> Keys:
+        makers = set(filter(None, map(self._plan.producers.get, reads)))
+        return self._made_up_to(place, *makers) if len(makers) == 1 else self._outputs_up_to(place, *makers)
 
-    def _by_line(self, keys: Iterable[str]) -> ByLine:
-        by_line: dict[object, list[str]] = defaultdict(list)
-        for key in keys:
-            maker = self._plan.producers.get(key)
-            if key in maker.makes and key not in maker.temps if maker else not self._is_made(key):
-                by_line[maker and maker.declaration.site].append(key)
-        return {line: frozenset(some) for line, some in by_line.items()}
+    @staticmethod
+    def _outputs_up_to(place: str, *makers: Task) -> Keys:
+        """What these tasks, and those that they wait for, make in a place."""
+        made = (key for task in upstream([*makers]) for key in task.makes if key not in task.temps)
+        return frozenset(key for key in made if is_in(place, key))
 
 
-def _few_names(folder: str) -> list[str] | None:
-    """None for a large folder."""
-    with suppress(OSError), os.scandir(folder or ".") as entries:
-        names = [entry.name for entry in islice(entries, _FEW_NAMES + 1)]
-        return names if len(names) <= _FEW_NAMES else None
-    return []
-
-
-def for_task(task: Task, by_line: ByLine) -> list[Keys]:
-    """The tasks of one line do not read each other's outputs, and a Python action reports those that it opens."""
-    site, is_action = task.declaration.site, callable(task.declaration.run)
-    return [keys for line, keys in by_line.items() if line is None or not (line is site or is_action)]
+def is_in(place: str, key: str) -> bool:
+    return key.startswith((place + "/", place + "."))
 
 
 def _filled(pattern: str, words: Sequence[str]) -> Iterator[str]:

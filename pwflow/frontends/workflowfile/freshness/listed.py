@@ -9,14 +9,14 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from pwflow.frontends.workflowfile.commands.filling import fill_text
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, Declaration
 from pwflow.frontends.workflowfile.discovery.config_files import (
-    OF_SETTINGS,
+    ANY_SETTING,
     ConfigReader,
     Entry,
     group_file,
@@ -28,19 +28,18 @@ from pwflow.frontends.workflowfile.discovery.programs import TO_FILL
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task, upstream
+from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task
 from pwflow.model.paths import parents_of
-from pwflow.state.records import Records
 
 _is_for_results = re.compile(f"(?i){TO_FILL}|result|.*_out").match
 _is_table = re.compile(r"(?i)\.(?:[ct]sv|tab|txt|li?st|fofn)$").search
 _PLACE = "place"  # a folder, or the start of names
 _CHOICE = re.compile(r"(?<![^\s+])([\w/]+)=([\w/-]+)")
 _NAME_IN_CODE = re.compile(r"""(?<=["'.${])[A-Za-z_][\w-]*""")
-_GLANCE, _START, _LONGEST = 2**10, 2**15, 2**25
+_START = 2**15
 _MOST_MISSING = 10_000  # a long table may have a million words that only look like paths
 _ENOUGH = 100
-"""If this many files with one ending under one top folder name no file, the others get at most a glance."""
+"""If this many files with one ending under one top folder name no file, the others get a quick test first."""
 
 
 class _Group(NamedTuple):
@@ -59,6 +58,7 @@ class _Listing(NamedTuple):
     rows: dict[str, list[str]]  # for each value, the sources on its lines
     vague: dict[str, set[tuple[str, str]]]  # by setting, the globs, templates and places, each with its kind
     variables: frozenset[str]
+    places: Keys  # all of those, if it is a long sheet
     is_table: bool  # it has no settings that a script could name
 
 
@@ -67,27 +67,26 @@ class Listed(NamedTuple):
 
     guesses: set[Keys]
     of_other_samples: set[Keys]  # the inputs that only some tasks of a rule declare
+    sheets: set[Keys]  # the places in each long sheet, if the task has only its own rows among `others`
     others: References  # globs, variables, and what `Completions` has to resolve
 
 
+class TaskTexts(Protocol):
+    """What `ListedFiles` asks of `Mentions`."""
+
+    def is_made(self, key: str) -> bool: ...
+    def may_be_made(self, key: str) -> bool: ...
+    def has_record(self, key: str) -> bool: ...
+    def in_own_text(self, task: Task) -> References: ...
+    def code_of(self, task: Task) -> str: ...
+
+
 class ListedFiles:
-    def __init__(
-        self,
-        plan: Plan,
-        records: Records,
-        disk: ProjectFiles,
-        is_made: Callable[[str], bool],
-        named_by: Callable[[Task], References],
-        code_of: Callable[[Task], str],
-    ) -> None:
-        """`named_by` gives what a task's own text names, and `code_of` its command or the text of its action."""
+    def __init__(self, plan: Plan, disk: ProjectFiles, texts: TaskTexts) -> None:
         self._plan = plan
-        self._records = records
         self._disk = disk
         self._reader = ConfigReader(disk)
-        self._is_made = is_made
-        self._named_by = named_by
-        self._code_of = code_of
+        self._tasks = texts
         self._listings: dict[str, _Listing | None] = {}
         self.looked_at = self._listings.keys()
         self._in_long_lists: set[str] = set()
@@ -96,7 +95,6 @@ class ListedFiles:
         self._long_lists: PerList[list[str]] = PerList()
         self._parts: PerList[tuple[Keys, Keys]] = PerList()
         self._without_paths: Counter[tuple[str, str]] = Counter()
-        self._lines_above: dict[CallSite, set[CallSite]] = {}
         self._names_in = cache(lambda code: frozenset(_NAME_IN_CODE.findall(code)))
         self._texts: dict[str, str] = {}
         self.paths: set[str] = set()
@@ -112,7 +110,9 @@ class ListedFiles:
             return None
         chosen = self._chosen_by_command(task, keys)
         found, vague, variables = {frozenset(chosen)}, defaultdict[str, set[str]](set), frozenset[str]()
+        sheets, is_one_of_many = set[Keys](), self._plan.count_of_line(task) > 1
         for listing in filter(None, map(self._listing, (*keys, *chosen))):
+            sheets.update([listing.places] if listing.places and is_one_of_many and not is_observed else ())
             found.update(self._read_by(task, named, listing, is_observed))
             variables |= frozenset() if is_observed else listing.variables
             for kind, key in self._vague_for(task, named, listing, is_observed) if listing.vague else ():
@@ -120,9 +120,9 @@ class ListedFiles:
         globs, computed, given = (frozenset(vague[kind]) for kind in ("glob", "computed", _PLACE))
         others = NOTHING._replace(variables=variables, globs=globs, computed=computed, given=given)
         if not task.has_wildcards:
-            return Listed(found, set(), others)
+            return Listed(found, set(), sheets, others)
         parts = [self._parts.get(some, self._split_by_sample) for some in found]
-        return Listed({common for common, _ in parts}, {varying for _, varying in parts if varying}, others)
+        return Listed({common for common, _ in parts}, {varying for _, varying in parts if varying}, sheets, others)
 
     def _split_by_sample(self, keys: Keys) -> tuple[Keys, Keys]:
         return keys - self._per_sample, keys & self._per_sample
@@ -150,7 +150,11 @@ class ListedFiles:
                 for value in (*(task.wildcards or {}).values(), *task.reads[:1], *task.makes) if listing.rows else ():
                     yield frozenset(listing.rows.get(value, ()))
                 continue
-            if maker and not is_observed and (makers_code is None or maker.declaration.site in self._above(task)):
+            if (
+                maker
+                and not is_observed
+                and (makers_code is None or maker.declaration.site in self._plan.lines_above(task))
+            ):
                 yield keys
             code = self._names_in_code(task, named)
             # Code that both tasks run may hold the setting for the maker's sake. Then the order of the lines decides.
@@ -166,12 +170,11 @@ class ListedFiles:
         """A script has to use the setting of a place, while a program may use any."""
         languages = {*map(self._disk.language, self._scripts(task, named))}
         has_script = bool(languages - {"shell"}) and not listing.is_table
-        used = frozenset().union(*self._names_in_code(task, named))
+        used = frozenset([ANY_SETTING]).union(*self._names_in_code(task, named))
         settings: Iterable[str] = listing.vague
-        is_sheet = len(listing.vague) > _ENOUGH  # each row begins with a sample, which so is its paths' setting
-        if is_sheet and self._plan.count_of_line(task) > 1:
+        if listing.places and self._plan.count_of_line(task) > 1:  # each row's sample is the setting of its paths
             own = {*(task.wildcards or {}).values(), *re.split(r"[/.]", task.name)}
-            settings, has_script = [*filter(listing.vague.__contains__, own)], False
+            settings, has_script = [*filter(listing.vague.__contains__, {*own, ANY_SETTING})], False
         own_folders = {folder for key in task.makes for folder in (key, *parents_of(key))}
         for setting in settings:
             for kind, key in listing.vague[setting]:
@@ -190,14 +193,7 @@ class ListedFiles:
         """For its command or action and for each of its scripts, the words that may be names of settings."""
         scripts = self._scripts(task, named)
         self._texts.update((key, self._disk.text(key)) for key in scripts if key not in self._texts)
-        return {*map(self._names_in, [self._code_of(task), *map(self._texts.get, scripts)])}
-
-    def _above(self, task: Task) -> set[CallSite]:
-        """The other lines of the workflow that the tasks of this one wait for."""
-        site = task.declaration.site
-        if site not in self._lines_above:
-            self._lines_above[site] = {dep.declaration.site for dep in upstream([task])} - {site}
-        return self._lines_above[site]
+        return {*map(self._names_in, [self._tasks.code_of(task), *map(self._texts.get, scripts)])}
 
     @cached_property
     def _per_sample(self) -> Keys:
@@ -225,7 +221,7 @@ class ListedFiles:
                 for inner in {entry.key for entry in more if entry.kind == "path"} - seen:
                     seen.add(inner)
                     # What a task makes is a result, of which the reader may know nothing.
-                    if (is_named_like_list(inner) or is_text_format(inner)) and not self._is_made(inner):
+                    if (is_named_like_list(inner) or is_text_format(inner)) and not self._tasks.is_made(inner):
                         files.append(inner)
                         self._read_for[inner].add(key)
             self._listings[key] = self._sorted(entries, variables, {*files}) if entries or variables else None
@@ -237,13 +233,13 @@ class ListedFiles:
         plan, missing = self._plan, 0
         for entry in entries:
             kind, key, setting, _ = entry
-            if kind == "path" and self._is_made(key):
+            if kind == "path" and self._tasks.is_made(key):
                 if not plan.registry.outputs_with_log(key) and (maker := plan.maker_of(key)):
                     by_line[maker.declaration.site].append(entry)
             elif kind != "path" or os.path.isdir(key) or self._starts_names(key):
                 if not (_is_for_results(setting) or (kind != "path" and is_credential(setting))):
                     vague[setting].add((_PLACE if kind == "path" else kind, key))
-            elif not (plan.unexpanded and self._records.knows(key)):  # a `later` may yet declare that
+            elif not self._tasks.may_be_made(key):
                 is_there = os.path.exists(key)
                 missing += not is_there
                 if is_there or missing <= _MOST_MISSING:
@@ -257,7 +253,8 @@ class ListedFiles:
                 rows[value].append(entry.key)
         groups = [self._group(some, files) for some in by_line.values()]
         short_rows = {value: keys for value, keys in rows.items() if len(keys) <= LONG_LIST}
-        return _Listing(groups, short_rows, vague, frozenset(variables), all(map(_is_table, files)))
+        places = frozenset(key for some in vague.values() for _, key in some if len(vague) > _ENOUGH)
+        return _Listing(groups, short_rows, vague, frozenset(variables), places, all(map(_is_table, files)))
 
     def _group(self, entries: list[Entry], files: set[str]) -> _Group:
         by_setting: dict[str, set[str]] = defaultdict(set)
@@ -274,38 +271,49 @@ class ListedFiles:
     def _is_at_hand(self, key: str) -> bool:
         """False for a temp, and for an output that has never been made and that this run does not need."""
         maker = self._plan.producers.get(key)
-        return not maker or (key not in maker.temps and (maker.status != UNLISTED or self._records.knows(maker.name)))
+        return not maker or (
+            key not in maker.temps and (maker.status != UNLISTED or self._tasks.has_record(maker.name))
+        )
 
     def _starts_names(self, key: str) -> bool:
         has_longer = "/" in key and (self._plan.outputs_like(key + ".") or self._disk.with_endings(key))
         return bool(has_longer) and not os.path.exists(key)
 
     def _code_if_given(self, maker: Task, files: set[str]) -> set[Keys] | None:
-        named = self._named_by(maker)
+        named = self._tasks.in_own_text(maker)
         declared = [item for item in maker.parts.input + maker.parts.needs if type(item) is str] if maker.parts else ()
         return None if files.isdisjoint([*named.files, *maker.reads, *declared]) else self._names_in_code(maker, named)
 
     def _read(self, key: str) -> tuple[list[Entry], set[str]]:
         """A file whose name does not suggest a list is taken for data, unless its start names a file."""
         if is_named_like_list(key):
-            return self._reader.read(key, _LONGEST, False)
+            return self._reader.read_all(key, False)
         kind = os.path.dirname(key).partition("/")[0], os.path.splitext(key)[1]
         is_likely_data = self._without_paths[kind] >= _ENOUGH
         # A task's report may mention its inputs in passing, as that of `wc` does.
         is_report = bool(self._plan.producers.get(key))
-        if (is_likely_data and kind[1] not in OF_SETTINGS) or (is_report and not is_text_format(key)):
+        if (is_report and not is_text_format(key)) or (is_likely_data and not self._may_name_files(key)):
             return [], set()
         if may_be_script(key) and key[0] != "/" and self._disk.language(key):
             return [], set()
-        start, variables = self._reader.read(key, _GLANCE if is_likely_data else _START, is_report)
+        start, variables = self._reader.read(key, _START, is_report)
         if any(map(self._leads_to_files, {entry.key for entry in start})):
-            return self._reader.read(key, _LONGEST, is_report)
+            return self._reader.read_all(key, is_report)
         self._without_paths[kind] += os.path.exists(key)
         # A short file may name only what its reader writes. That has to be watched from the first attempt on.
         is_short = start and not (is_likely_data or is_report) and os.path.getsize(key) <= _START
         return (start, variables) if is_short else ([], set())
 
+    def _may_name_files(self, key: str) -> bool:
+        """A quick test of a file's start, which passes whenever the slow one would."""
+        words = self._reader.words_in(key, _START)
+        return not words.isdisjoint(self._made_at_top) or bool(self._reader.names_among(key, words))
+
+    @cached_property
+    def _made_at_top(self) -> set[str]:
+        return {key.partition("/")[0] for task in self._plan.tasks for key in task.makes}
+
     def _leads_to_files(self, key: str) -> bool:
         if "*" in key:
             return key[0] != "*" and os.path.isdir(os.path.dirname(key.partition("*")[0]))
-        return os.path.exists(key) or self._is_made(key) or self._starts_names(key)
+        return os.path.exists(key) or self._tasks.is_made(key) or self._starts_names(key)

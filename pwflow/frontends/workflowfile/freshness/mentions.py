@@ -17,11 +17,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, Declaration, ScriptCommand, fill
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner, text_of
-from pwflow.frontends.workflowfile.freshness.completions import Completions, for_task
+from pwflow.frontends.workflowfile.freshness.completions import Completions, is_in
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
+from pwflow.frontends.workflowfile.freshness.places import Places
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.writes import UndeclaredWrites
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.python.source import Sources
 
 _WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
+_NAMES_OUTPUT = re.compile(r"[{.]output\b")
 _MOST_VALUES = 10_000
 _MOST_CACHED = 10_000
 _FEW, _MOST_PAIRS = 100, 100_000
@@ -73,11 +75,14 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
-        self.writes = UndeclaredWrites(plan, records, lambda task: self.of(task).written)
-        self._completions = Completions(
-            plan, self.scanner.disk, self._is_there, self._may_be_made, self.writes.is_filled
-        )
-        self.listed = ListedFiles(plan, records, self.scanner.disk, self.is_made, self._in_own_text, self._code_of)
+        self.places = Places(plan, records.journal, self.scanner.disk, self.may_be_made)
+        self.writes = UndeclaredWrites(plan, records, self.places, lambda task: self.of(task).written)
+        self._completions = Completions(plan, self.places, self._is_there)
+        self.listed = ListedFiles(plan, self.scanner.disk, self)
+        self._of_sheets: dict[tuple[Keys, CallSite], Keys] = {}
+        self.places_of: dict[Keys, Keys] = {}
+        """For a list that covers the other rows of a long sample sheet, the places that those rows name."""
+        self._long_stamps: PerList[str] = PerList()
         self._action_texts: dict[int, str] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
@@ -89,17 +94,17 @@ class Mentions:
         """For a task or a list, the tasks that name its outputs but cannot read them, since it depends on them."""
 
     def of(self, task: Task) -> References:
-        named, is_action = self._in_own_text(task), callable(task.declaration.run)
+        named, is_action = self.in_own_text(task), callable(task.declaration.run)
         if named.is_opaque or named.opens_unknown:
             named = self._with_listed(task, named, is_action)
         return self._with_guesses(task, named, self.outputs_fitting(task, named.globs), False) if named.globs else named
 
     def outputs_fitting(self, task: Task | None, patterns: Iterable[str]) -> set[Keys]:
         """The planned outputs that these globs give, except those of the task's own line of the workflow."""
-        site, planned = task and task.declaration.site, map(self._completions.planned, patterns)
+        site, planned = task and task.declaration.site, map(self.places.planned, patterns)
         return {keys for by_line in planned for line, keys in by_line.items() if line is not site}
 
-    def _in_own_text(self, task: Task) -> References:
+    def in_own_text(self, task: Task) -> References:
         named = self._by_rule.get(task.declaration) or self._in_text(task)
         runs = named.runs
         if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
@@ -114,48 +119,80 @@ class Mentions:
             filled = {pattern.replace(INPUT, path) for pattern in beside for path in inputs}
             named = named._replace(globs=named.globs.difference(beside).union(filled))
         if named.computed or named.given:
-            named = self._completed(task, named)
+            named = self._completed(task, named, bool(_NAMES_OUTPUT.search(self.code_of(task))))
         if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
             named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
         return named
 
-    def _completed(self, task: Task, named: References) -> References:
+    def _completed(self, task: Task, named: References, names_output: bool) -> References:
         if named.computed:
             params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
             guesses, open_ended = self._completions.of(task, [*params], named.computed)
             named = self._with_guesses(task, named._replace(gathered=named.gathered | open_ended), guesses)
-        return self._with_given(task, named) if named.given else named
+        return self._with_given(task, named, names_output) if named.given else named
 
-    def _with_given(self, task: Task, named: References) -> References:
-        """Add the files in the folders, or with the prefixes, that the task passes on, unless it has outputs there."""
-        given, guesses, globs = set(), set[Keys](), set()
-        for key in self._filled([*named.given], task.wildcards or {}):
-            starts = f"{key}/", f"{key}."
-            if key in task.reads or any(path.startswith(starts) for path in task.makes) or self.is_untracked(task, key):
+    def _with_given(self, task: Task, named: References, names_output: bool) -> References:
+        """Add the files in the folders, or with the starts of names, that the task passes on."""
+        given, guesses = set(), set[Keys]()
+        for place in self._filled([*named.given], task.wildcards or {}):
+            if place in task.reads or place in task.makes or self.is_untracked(task, place):
                 continue
-            by_line = self._completions.behind(key)
-            # The program may as well write there, which only a look around each attempt can tell.
-            if (sources := by_line.get(None)) and self._is_costly(task, sources):
-                continue
-            given.add(key)
-            guesses.update(for_task(task, by_line))
-            if sources and not task.has_wildcards and self._plan.count_of_line(task) == 1 and os.path.isdir(key):
-                globs.add(glob.escape(key) + "/**")
-        gathered = named.gathered.union(glob.escape(key) + "/**" for key in given if os.path.isdir(key))
-        named = named._replace(given=frozenset(given), globs=named.globs | globs, gathered=gathered)
+            if any(is_in(place, key) for key in task.makes):
+                # A place that is named twice, as in `multiqc qc -o qc`, is not only the one to write in.
+                is_destination = not (names_output or place in named.written)
+                found = self._completions.beside_outputs(task, place, is_destination)
+            else:
+                found = self._completions.in_place(task, place)
+            if found is not None:
+                given.add(place)
+                guesses.update(found)
+        named = named._replace(given=frozenset(given), gathered=named.gathered | given)
         return self._with_guesses(task, named, guesses, follow=False)
 
-    def newly_filled(self, named: References) -> list[str]:
-        """After an attempt, the folders, prefixes and files that it or its config files name, and tasks have filled."""
-        missing = self.listed.missing
-        return [*self._completions.newly_filled(named.given | (named.files & missing), missing)]
+    def visited(self, named: References) -> Keys:
+        """The places in which a task may write, with the missing paths in its config files."""
+        return named.gathered | (named.files & self.listed.missing)
+
+    def has_hidden_results(self, task: Task) -> bool:
+        """Whether a task may pass on more than its outputs show, so that its readers have to run whenever it has.
+
+        That is so if it fills a place, and in a chain of tasks that may each read the outputs of all before them.
+        """
+        named, site = self.of(task), task.declaration.site
+        is_in_chain = bool(named.globs or named.gathered) and any(dep.declaration.site is site for dep in task.deps)
+        return is_in_chain or any(self.places.contents(place).is_filled for place in named.given)
+
+    def stamps(self, named: References) -> list[str]:
+        """The stamps of a task's places that have too many files to list."""
+        stamps = [self._stamps_in(named.gathered)]
+        stamps += [
+            self._long_stamps.get(self.places_of[to], self._stamps_in) for to in self.places_of.keys() & named.lists
+        ]
+        return sorted(filter(None, stamps))
+
+    def _stamps_in(self, places: Iterable[str]) -> str:
+        return "".join(self.places.contents(place).stamp for place in sorted(places))
 
     def _with_listed(self, task: Task, named: References, is_observed: bool) -> References:
         if not (listed := self.listed.of(task, named, is_observed)):
             return named
-        others = self._completed(task, listed.others._replace(lists=frozenset(listed.of_other_samples)))
+        lists = listed.of_other_samples | {self._in_sheet(task, places) for places in listed.sheets}
+        others = self._completed(task, listed.others._replace(lists=frozenset(lists)), False)
         return self._with_guesses(task, self._join([named, others]) if any(others) else named, listed.guesses)
+
+    def _in_sheet(self, task: Task, places: Keys) -> Keys:
+        """The files in the places of all rows of a sheet, found once for the tasks of a line."""
+        key = places, task.declaration.site
+        if key not in self._of_sheets:
+            found = (keys for place in places for keys in self._completions.in_place(task, place))
+            self._of_sheets[key] = keys = frozenset[str]().union(*found)
+            self.places_of[keys] = places
+        return self._of_sheets[key]
+
+    def end_pass(self) -> None:
+        self.places.end_pass()
+        self._of_sheets.clear()
 
     def _with_guesses(self, task: Task, named: References, guesses: set[Keys], follow: bool = True) -> References:
         """Add files that the task may read, and with `follow` what the scripts among them name in turn."""
@@ -169,7 +206,7 @@ class Mentions:
         """Whether it would take long to look at these files around each attempt of the tasks of this one's line."""
         return len(keys) > _FEW and (tasks := self._plan.count_of_line(task)) > 1 and tasks * len(keys) > _MOST_PAIRS
 
-    def _code_of(self, task: Task) -> str:
+    def code_of(self, task: Task) -> str:
         run = task.declaration.run
         if callable(run) and id(run) not in self._action_texts:
             self._action_texts[id(run)] = text_of(run, self._sources)
@@ -272,7 +309,7 @@ class Mentions:
         except ValueError:
             return None
         texts = (*env.values(), *strings_in(params))
-        code = self._code_of(task) if callable(run) else ""
+        code = self.code_of(task) if callable(run) else ""
         if isinstance(run, ScriptCommand):
             from pwflow.frontends.workflowfile.commands.scripts import told
 
@@ -359,7 +396,10 @@ class Mentions:
             self.links.setdefault(output, set()).add(key)
         return output
 
-    def _may_be_made(self, key: str) -> bool:
+    def has_record(self, key: str) -> bool:
+        return self._records.knows(key)
+
+    def may_be_made(self, key: str) -> bool:
         """`is_made`, or made before by a task that a `later` may yet declare."""
         return self.is_made(key) or (bool(self._plan.unexpanded) and self._records.knows(key))
 

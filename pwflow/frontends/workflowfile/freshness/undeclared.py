@@ -5,8 +5,9 @@ tasks of a rule have the same. That value has the key "made" first if another ta
 reader then waits for that task. Its "absent" has, as digests, the missing files whose names may be secrets, and with a
 final slash the missing starts of such globs. Its "listed" has likewise the missing files that a config file names.
 
-Its "gathered" is that of `References`. Its "lists" refers to more such values, one for each of `References.lists`. They
-are stored, and compared with the disk, once in a pass for all their readers.
+Its "places" has the stamp of each of `References.gathered`, and "unseen" the missing starts of those, as digests. Its
+"lists" refers to more such values, one for each of `References.lists`. They are stored, and compared with the disk,
+once in a pass for all their readers.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache, cached_property
 from itertools import chain
@@ -25,7 +27,9 @@ from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
 from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
+from pwflow.frontends.workflowfile.freshness.completions import is_in
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
+from pwflow.frontends.workflowfile.freshness.places import start_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
@@ -48,13 +52,13 @@ class Recorded(NamedTuple):
     absent: list[str]
     """Missing files, as `concealed` spells them. One that has appeared is among `files` instead."""
     listed: list[str]
-    """The same for those that a config file names. One that a task has made since is left to `_new_outputs`."""
-    gathered: list[str]
+    """The same for those that a config file names. One that a task has made since is left to `_new_files`."""
+    places: dict[str, str]
+    unseen: list[str]
     lists: list[str]
 
 
-_NOTHING = Recorded([], {}, {}, {}, [], [], [], [])
-_FROM_FIRST_WILDCARD = re.compile(r"(?s)/?[^/]*[*?[].*")
+_NOTHING = Recorded([], {}, {}, {}, [], [], {}, [], [])
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
 _TICK = 0.01  # seconds by which the times of files may lag
 _SLACK = 2  # seconds, for file systems with coarse times
@@ -96,7 +100,8 @@ class Undeclared:
         self._planned = cache(lambda pattern: digest(str(sorted(chain(*mentions.outputs_fitting(None, [pattern]))))))
         self._beyond = cache(lambda keys, references: keys.difference(*map(self.keys_in, references)))
         self._above = cache(lambda task: upstream([task]).keys())
-        self._without_untracked = cache(_without_untracked)
+        self._without_untracked = cache(self._drop_untracked)
+        self._by_age = cache(lambda keys: sorted((last_written(key), key) for key in keys if os.path.isfile(key)))
         self._newest_in = cache(lambda keys: max(filter(self._is_plain_source, keys), key=last_written, default=""))
         self.lists_of: dict[Task, list[Keys]] = {}
         """The lists with which tasks have been recorded in this pass."""
@@ -119,9 +124,10 @@ class Undeclared:
             files += [[key, *ABSENT] for key in found.values() if key and not self._records.knows(key)]
             listed = [path for path, key in found.items() if not key]
             variables, links, lists = value.get("variables", {}), value.get("links", {}), value.get("lists", [])
-            self._recorded[reference] = Recorded(
-                files, globs, variables, links, absent, listed, value.get("gathered", []), lists
-            )
+            starts = {path: self._find(path) for path in value.get("unseen", ())}
+            places = value.get("places", {}) | dict.fromkeys(filter(None, starts.values()), "")
+            unseen = [path for path, key in starts.items() if not key]
+            self._recorded[reference] = Recorded(files, globs, variables, links, absent, listed, places, unseen, lists)
         return self._recorded[reference]
 
     def _find(self, concealed_path: str) -> str | None:
@@ -136,11 +142,12 @@ class Undeclared:
         """Text that changes whenever anything that the reference lists may have."""
         generation, token = self._tokens.get(reference, (-1, ""))
         if generation != self._stat_cache.generation:
-            files, globs, variables, links, _, listed, gathered, lists = self.load(reference)
+            files, globs, variables, links, _, listed, places, _, lists = self.load(reference)
             parts = [self._stat_cache.token_if_any(entry[0]) for entry in files]
             parts += [self._plan.locations.chain(link)[-1] for link in links]
             parts += [self._list_tokens.get(to) or self._list_tokens.setdefault(to, self.token(to)) for to in lists]
-            parts += [str(len(listed)), *map(self._planned, (*globs, *gathered))]
+            parts += [str(len(listed)), *map(self._planned, globs)]
+            parts += [self._mentions.places.contents(place).token for place in places]
             token = digest(str([reference, parts, [*map(self._matches, globs)], [*map(self.value, variables)]]))
             self._tokens[reference] = self._stat_cache.generation, token
         return token
@@ -213,8 +220,18 @@ class Undeclared:
     def tracked(self, task: Task, lists: Iterable[Keys]) -> list[Keys]:
         """The lists without what the task leaves out, and without those of outputs that are made after it."""
         untracked, comes_before = task.declaration.properties.untracked, self._mentions.comes_before
-        lists = [self._without_untracked(keys, untracked, self._plan.root) for keys in lists] if untracked else lists
+        lists = [self._without_untracked(keys, untracked) for keys in lists] if untracked else lists
         return [keys for keys in lists if keys and task.name not in comes_before.get(keys, ())]
+
+    def _drop_untracked(self, keys: Keys, untracked: Iterable[str]) -> Keys:
+        """Entries with a wildcard differ from task to task, and are left to `counts`."""
+        patterns = [key_of(entry, self._plan.root) for entry in untracked if entry and "{" not in entry]
+        rest = frozenset(
+            key for key in keys if not any(fnmatch.filter([key, ".", *parents_of(key)], each) for each in patterns)
+        )
+        if places := self._mentions.places_of.get(keys):
+            self._mentions.places_of[rest] = places
+        return rest
 
     def store_lists(self, task: Task, lists: Iterable[Keys]) -> list[str]:
         """Returns their references. Each list is stored as it is at the first call, so call before the task starts."""
@@ -225,11 +242,21 @@ class Undeclared:
                 value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, keys)) else {}
                 value["files"] = [[key, *self._stat_cache.state_if_any(key)] for key in sorted(keys - missing)]
                 value["listed"] = sorted(map(concealed, missing))
+                value |= self._stored_places(self._mentions.places_of.get(keys, ()))
                 self._stored_lists[keys] = reference = self._records.share(value)
                 self._list_tokens[reference] = self.token(reference)
         if lists:
             self.lists_of[task] = lists
         return sorted({self._stored_lists[keys] for keys in lists})
+
+    def _stored_places(self, places: Iterable[str], unseen: Iterable[str] = ()) -> dict[str, Any]:
+        stamps, missing = {}, {*unseen}
+        for place in sorted(places):
+            if self._mentions.places.exists(place):
+                stamps[place] = self._mentions.places.contents(place).stamp
+            elif not os.path.lexists(start_of(place)):
+                missing.add(concealed(start_of(place)))
+        return {name: value for name, value in (("places", stamps), ("unseen", sorted(missing))) if value}
 
     def _missing_listed(self, keys: Iterable[str]) -> set[str]:
         return set(filter(self._names_no_file, self._mentions.listed.paths.intersection(keys)))
@@ -270,12 +297,12 @@ class Undeclared:
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
         if named.lists and (references := self.store_lists(task, named.lists)):
             value["lists"] = references
-        if gathered := [each for each in named.gathered if os.path.isdir(_FROM_FIRST_WILDCARD.sub("", each) or ".")]:
-            value["gathered"] = sorted(gathered)
+        if named.gathered or before.places or before.unseen:
+            value |= self._stored_places({*named.gathered, *before.places}, before.unseen)
         values = self.only_values(task, files, variables) if files else set()
         listed = values & self._mentions.listed.paths
         # A glob matches nothing while its start is missing, and that start may be as secret as a file's name.
-        starts = {pattern: _FROM_FIRST_WILDCARD.sub("", pattern) for pattern in globs}
+        starts = {pattern: start_of(pattern) for pattern in globs}
         hidden = self.only_values(task, [*filter(None, starts.values())], variables) if globs else set()
         globs = [pattern for pattern in globs if starts[pattern] not in hidden]
         if absent := {*before.absent, *map(concealed, values - listed), *(concealed(start) + "/" for start in hidden)}:
@@ -323,11 +350,17 @@ class Undeclared:
         named, seconds, made = self._mentions.of(task), record.seconds, record.outputs[0].mtime / 1e9
         if not (seconds and named.is_opaque):
             return {}
-        given, written = tuple(key + joint for key in named.given for joint in "/."), {}
-        for key in self.files(task, named):
+        start, end = (int((made + lag) * 1e9) for lag in (-seconds - _TICK, min(seconds, _SLACK) + _TICK))
+        keys, written = self.files(task, named), {}
+        for by_age in map(self._by_age, named.lists if named.given else ()):
+            keys += [key for _, key in by_age[bisect_left(by_age, (start,)) : bisect_left(by_age, (end,))]]
+        for key in keys:
             if (state := left_state(key)) and not (self._mentions.is_made(key) or is_settings_file(key)):
-                if -seconds - _TICK < int(state.split()[1]) / 1e9 - made < min(seconds, _SLACK) + _TICK:
-                    written[key] = LOG if key.startswith(given) else state
+                if start < int(state.split()[1]) < end:
+                    if any(is_in(place, key) for place in named.given):
+                        self._mentions.places.claim(key)
+                    else:
+                        written[key] = state
         self._mentions.writes.note(task, written)
         return written
 
@@ -337,7 +370,7 @@ class Undeclared:
         keys = self.all_files(task, named)
         files = [(key, self._stat_cache.state_if_any(key)[2]) for key in keys if not self.is_written(key)]
         values = [(name, self.value(name)) for name in sorted(named.variables) if self.counts_variable(task, name)]
-        found = [pair for pair in files if pair[1]] + values
+        found = [pair for pair in files if pair[1]] + values + self._mentions.stamps(named)
         return digest(str(found)) if found else ""
 
     def differences(self, task: Task, record: Success) -> tuple[list[str], list[str], list[str]]:
@@ -345,13 +378,14 @@ class Undeclared:
         files, globs, variables, links, *_, lists = self.recorded(record)
         changed, to_be_made = self._compare([e for e in files if self.counts(task, e[0]) and e[0] not in task.reads])
         changed = [key for key in changed if self._change_counts(task, key)]
+        changed += [place for place in self._restamped(self.recorded(record)) if self.counts(task, place)]
         properties = task.declaration.properties
         for reference in lists:
             if task.name not in self._mentions.comes_before.get(self.keys_in(reference), ()):
                 for keys, more in zip((changed, to_be_made), self._changes_in(reference), strict=True):
                     is_filtered = properties.untracked or properties.after or properties.checkpoint
                     keys += [key for key in more if self.counts(task, key)] if is_filtered else more
-        for key in () if changed else self._new_outputs(task, self.recorded(record)):
+        for key in () if changed else self._new_files(task, self.recorded(record)):
             (to_be_made if self._stat_cache.state_if_any(key) is TO_BE_MADE else changed).append(key)
         changed += [link for link, output in links.items() if output not in self._plan.locations.chain(link)]
         for pattern, matches in globs.items():
@@ -361,8 +395,13 @@ class Undeclared:
         to_be_made = [key for key in dict.fromkeys(to_be_made) if key not in task.reads[:LONG_LIST]]
         return [*dict.fromkeys(changed)], to_be_made, [name for name in names if self.counts_variable(task, name)]
 
-    def _new_outputs(self, task: Task, recorded: Recorded) -> Iterator[str]:
-        """The outputs that the task would read now, and did not: those of a new sample, or of a wider target."""
+    def _restamped(self, recorded: Recorded) -> list[str]:
+        """The places with too many files to list, of which any has changed."""
+        contents = self._mentions.places.contents
+        return [place for place, stamp in recorded.places.items() if stamp != contents(place).stamp]
+
+    def _new_files(self, task: Task, recorded: Recorded) -> Iterator[str]:
+        """The files that the task would read now, and did not: those of a new sample, or of a wider target."""
         named = self._mentions.of(task)
         known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
         beyond = [self._beyond(keys, tuple(recorded.lists)) for keys in self.tracked(task, named.lists)]
@@ -372,6 +411,14 @@ class Undeclared:
             if maker and maker.status != UNLISTED and all(keys.isdisjoint(paths) for keys in known):
                 if not (self.is_written(key) or self._is_absent(key) or task in self._above(maker)):
                     yield key
+            elif not maker and all(key not in keys for keys in known) and self._is_new_source(task, recorded, key):
+                yield key
+
+    def _is_new_source(self, task: Task, recorded: Recorded, key: str) -> bool:
+        places = self._mentions.places
+        watched = chain(recorded.places, *(self.load(reference).places for reference in recorded.lists))
+        is_in_one = any(key in places.contents(place).sources for place in watched)
+        return is_in_one and not (self.is_written(key) or places.was_there(key, task))
 
     def _compare(self, files: list[Input]) -> tuple[list[str], list[str]]:
         changed, to_be_made = [], []
@@ -393,7 +440,7 @@ class Undeclared:
 
     def _compare_list(self, reference: str) -> tuple[list[str], list[str]]:
         changed, to_be_made = self._compare(self.load(reference).files)
-        return [key for key in changed if not self.is_written(key)], to_be_made
+        return [key for key in changed if not self.is_written(key)] + self._restamped(self.load(reference)), to_be_made
 
     def _change_counts(self, task: Task, key: str) -> bool:
         """An edit by hand counts. So does a new version of a side file that one of the task's own inputs came with."""
@@ -462,11 +509,3 @@ class Undeclared:
         files = [key for key in self.expected(task, record) if not (self._is_absent(key) or self.is_written(key))]
         variables = sorted({*self._mentions.of(task).variables, *self.recorded(record).variables})
         return files + ["$" + name for name in variables if self.counts_variable(task, name)]
-
-
-def _without_untracked(keys: Keys, untracked: Iterable[str], root: str) -> Keys:
-    """Entries with a wildcard differ from task to task, and are left to `counts`."""
-    patterns = [key_of(entry, root) for entry in untracked if entry and "{" not in entry]
-    return frozenset(
-        key for key in keys if not any(fnmatch.filter([key, ".", *parents_of(key)], each) for each in patterns)
-    )

@@ -8,16 +8,14 @@ from functools import cached_property
 from time import time_ns
 
 from pwflow.frontends.workflowfile.commands.filling import filled_path
+from pwflow.frontends.workflowfile.freshness.places import Places
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import NAMED, Task
 from pwflow.model.paths import key_of
-from pwflow.remote.files.stamps import digest
 from pwflow.state.records import Records
 
 LOG = "log"
 """In `Success.written`, for a file that tasks append to."""
-FILLED = "/"
-"""In `Success.written`, ends the mark of a folder, a start of names or a file that unknown code has brought about."""
 NAMED_LIKE_LOG = r"(?i)(?:\b|_)logs?(?:\b|_|file)|\.(?:out|err)$"
 
 
@@ -28,7 +26,10 @@ class UndeclaredWrites:
     instead, and never counts.
     """
 
-    def __init__(self, plan: Plan, records: Records, written_by_text: Callable[[Task], Container[str]]) -> None:
+    def __init__(
+        self, plan: Plan, records: Records, places: Places, written_by_text: Callable[[Task], Container[str]]
+    ) -> None:
+        self._places = places
         self._plan = plan
         self._records = records
         self._written_by_text = written_by_text
@@ -63,9 +64,6 @@ class UndeclaredWrites:
         writers = self._writers.get(key, {})
         return {name: left for name, left in writers.items() if name in registry.files or registry.rules.matches(name)}
 
-    def is_filled(self, key: str) -> bool:
-        return filled_mark(key) in self._writers
-
     def is_log(self, key: str) -> bool:
         if self._plan.producers.get(key):  # a task's `log` counts, unless others append to it
             return key in self._plan.known.logs and LOG in self.writers_of(key).values()
@@ -77,7 +75,7 @@ class UndeclaredWrites:
         """Whether the file is as tasks have left it, or is gone after tasks had written it."""
         if self._plan.producers.get(key):
             return self.is_log(key)
-        if self.is_log(key):
+        if self.is_log(key) or self._places.owns(key):
             return True
         writers = self.writers_of(key)
         if not (writers or key in self.expected):
@@ -86,11 +84,6 @@ class UndeclaredWrites:
         if now is None or now in writers.values():
             return True
         return key in self.expected and int(now.split()[1]) > self.began  # a task that is still running may write it
-
-
-def filled_mark(key: str) -> str:
-    """It holds a digest, since a word that only looks like a path may be a secret."""
-    return digest(key) + FILLED
 
 
 def left_state(key: str) -> str | None:

@@ -102,6 +102,6 @@ class PerList(Generic[_T]):
             self._results[id(paths), case] = paths, compute(paths)
         return self._results[id(paths), case][1]
 
-    def each(self, paths: Sequence[str], compute: Callable[[Sequence[str]], _T]) -> list[_T]:
+    def each(self, paths: Sequence[str], compute: Callable[[Sequence[str]], _T], case: object = None) -> list[_T]:
         """A result for each piece."""
-        return [self.get(piece, compute) for piece in pieces_of(paths)]
+        return [self.get(piece, compute, case) for piece in pieces_of(paths)]

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from pwflow.errors import PwflowError, from_user_code, suggest
 from pwflow.frontends.workflowfile.declaring.declaration import (
     COMMAND_LINE,
+    CallSite,
     Declaration,
     Entries,
     Later,
@@ -84,6 +85,7 @@ class Plan:
         self._outputs = OutputChecker(registry, self._search.known, self.locations)
         self.asked = targets
         self._outputs_in_order: SortedNames | None = None
+        self._lines_above: dict[CallSite, set[CallSite]] = {}
         self._by_line: Counter[object] = Counter()
         self._counted = 0
         self._as_declared: Registry | None = None
@@ -323,6 +325,13 @@ class Plan:
         self._by_line.update(each.declaration.site for each in self.tasks[self._counted :])
         self._counted = len(self.tasks)
         return self._by_line[task.declaration.site]
+
+    def lines_above(self, task: Task) -> set[CallSite]:
+        """The other lines of the workflow that the tasks of this one's line wait for."""
+        site = task.declaration.site
+        if site not in self._lines_above:
+            self._lines_above[site] = {dep.declaration.site for dep in upstream([task])} - {site}
+        return self._lines_above[site]
 
     def count_actions(self) -> int:
         return sum(map(attrgetter("has_action"), self.tasks))

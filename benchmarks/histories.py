@@ -118,6 +118,7 @@ class History:
     def _start(self, targets: list[str], is_held: bool = False) -> Run:
         # With one task at a time, a held run meets its edits at the same points in every replay.
         arguments = ["-j", "1" if is_held else self.random.choice("13"), "--hash-limit", str(self.hash_limit), *targets]
+        arguments += ["--file-wait", "2"]  # an output that is altered at once may never look as its task left it
         variables = " ".join(f"{name}={value}" for name, value in self.graph.variables.items())
         self._tell("run", f"{variables} pwflow {' '.join(arguments)}")
         if self.asks_why:

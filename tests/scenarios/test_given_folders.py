@@ -366,6 +366,27 @@ def test_what_an_unfinished_attempt_leaves_there_reruns_no_other_task(project, f
     assert project.run("out/a", "out/b").ran == ["out/b"]
 
 
+def test_after_a_kill_a_new_file_there_is_a_source_unless_the_redo_writes_it(project, filler):
+    project.write("index/1", "1")
+    project.write("work/model")
+    tool = filler("cat index/*; [ $2 = index ] || echo $$ > work/part; [ ! -e master ] || kill -9 $(cat master)")
+    project.workflow(f"""
+        import os
+        if param("kill", 0):
+            open("master", "w").write(str(os.getpid()))
+        rule("out/{{id}}", [], "{tool} -i index > {{output}}")
+        file("model", [], "{tool} -i work > {{output}}")
+    """)
+    project.run("out/a")
+    for target in ("out/b", "model"):
+        project.run(target, "kill=1", status=None)
+        project.await_no_processes()
+    (project / "master").unlink()
+    project.write("index/2", "2")
+    assert sorted(project.run("out/a", "model").ran) == ["model", "out/a"]
+    assert project.read("out/a") == "12"
+
+
 def test_a_source_that_is_added_during_a_run_counts_once_the_program_is_seen_not_to_write_there(project, env):
     project.write("index/1", "1")
     project.workflow("""

@@ -7,6 +7,7 @@ A plain graph has only commands and declared inputs. The others also have Python
 import hashlib
 import json
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import NamedTuple
 
 HASH_LIMIT = 64
@@ -28,6 +29,8 @@ SHELL_SCRIPTS = ("bin/first.sh", "bin/second.sh")
 MODULES = ("top.py", "middle.py", "pkg/bottom.py")
 SPELLINGS = ("'./{}'", "os.path.abspath('{}')", "'here/{}'", "'in/../{}'", "'links/{flat}'")
 
+_TOOL = "OUTSIDE/tool"
+"""A program that reads the folder which it is given. It lies beyond the project, so pwflow cannot see that."""
 _APPENDS = (
     f"echo done >> {LOG}",
     f"tee -a {LOG} <<< done > /dev/null",
@@ -106,7 +109,7 @@ class Use(NamedTuple):
             inline = f"$(python3 -S -c 'import {module} as m; print(m.TEXT)')"
             return self.pick(f"$(python3 -S -m {module})", inline, *[f"$(python3 -S {name})"] * 2 * (not folder))
         if name == PATTERN:
-            return f"$(for f in {name}; do echo -n $(<$f); done)"
+            return self.pick(f"$(for f in {name}; do echo -n $(<$f); done)", f"$({_TOOL} -i {folder})")
         plain = f"$(cat {name})", f"$(<{name})", f"$(cd {folder} && cat {base})", f"$(cat here/{name})"
         listed = f"$(xargs cat < {_list_of(name)})", f"$(cat $(<{_list_of(name)}))"
         return self.pick(*plain, *listed, f"$(cat {folder}/*{base})")
@@ -174,7 +177,7 @@ class Step:
         else:
             if self.style != "constant":
                 lines.append("for p in {input}; do [ -f $p ] || p=$p/*/*; for f in $p; do t+=$(<$f); done; done")
-                lines += [f"t+={use.in_bash()}" for use in self.uses]
+                lines += [f"t+={use.in_bash()}".replace("OUTSIDE", outside) for use in self.uses]
                 lines += ["t+=$(<{params.config})" if "params" in self.handed else "t+=$(<$CONFIG)"] * bool(self.handed)
             lines += [f"t+=$(<{outside}/noise)"] * (self.style == "noisy")
             is_directory = self.outputs[0].endswith("/")
@@ -229,6 +232,8 @@ class Graph:
         """For each noisy step, what it read when it last ran."""
         self.has_python = not is_plain and random.random() < 0.25
         if not is_plain:
+            Path(outside, "tool").write_text("#!/bin/bash\nset -e\nfor f in $2/*.yml; do echo -n $(<$f); done\n")
+            Path(outside, "tool").chmod(0o755)
             self.declarable.append(FOLDER)
             self.sources |= {path: self.source_text() for path in (*CONFIGS, FOLDER + INSIDE)}
             self.sources |= {path: self.word() for path in SHELL_SCRIPTS + MODULES}

@@ -84,12 +84,12 @@ class Reading:
                 self._versions[key] = cache.state_if_any(key, recorded.get(key))[2]
         return self._irreplaceable(named)
 
-    def _visit_places(self) -> References:
+    def _visit_places(self, is_late: bool = False) -> References:
         """Returns what the task names, once its places have been listed anew."""
         named = self._mentions.of(self._task)
         if named.gathered or (named.files and self._mentions.listed.missing):
             self._visited = self._mentions.visited(named)
-            self._mentions.places.begin(self._task, self._visited, named.is_opaque, self._began)
+            self._mentions.places.begin(self._task, self._visited, named.is_opaque, self._began, is_late)
             return self._mentions.of(self._task)
         return named
 
@@ -110,7 +110,7 @@ class Reading:
             self.snapshot[key] = status
             if values and values[0] is not None:
                 self._versions[key] = values[0]
-        named, is_written = self._visit_places(), self._loaded.freshness.undeclared.is_written
+        named, is_written = self._visit_places(is_late=True), self._loaded.freshness.undeclared.is_written
         changed = self._watch.changed_since(self.snapshot, self._versions)
         # `end` judges the rest, as for any attempt.
         return all(

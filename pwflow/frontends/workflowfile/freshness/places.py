@@ -74,7 +74,8 @@ class Places:
         """For each place, the lines whose tasks have started on it, and whether each may be writing there."""
         self._ended: dict[str, set[object]] = defaultdict(set)
         """The places that are due for a look, each with the lines of which a task has succeeded there."""
-        self._of_dead_runs: dict[str, _Visit] = {}
+        self._in_doubt: set[str] = set()
+        """Files that have appeared since a killed run began. They count as sources unless tasks write them again."""
         self._began: dict[Task, int] = {}
         self._spent, self._first_asked = 0.0, monotonic()
         self.changed_before: Container[str] = ()
@@ -85,11 +86,17 @@ class Places:
         if place not in self._contents:
             if place not in self._visits and (saved := self._table.get(_visit_key(place))):
                 since, sources = json.loads(saved)
-                self._of_dead_runs[place] = visit = _Visit(since, frozenset(sources))
-                self._claim_new(place, visit)
-                self._journal.remove(PLACES, _visit_key(place))
+                self._end_dead_visit(place, _Visit(since, frozenset(sources)))
             self._contents[place] = self._list(place)
         return self._contents[place]
+
+    def _end_dead_visit(self, place: str, visit: _Visit) -> None:
+        present = self._present(place).keys()
+        if present.isdisjoint(self._table):
+            self._in_doubt |= present - visit.sources
+        else:
+            self._claim_new(place, visit)
+        self._journal.remove(PLACES, _visit_key(place))
 
     def exists(self, place: str) -> bool:
         return bool(self.contents(place).by_line) or os.path.isdir(start_of(place) or ".")
@@ -168,7 +175,7 @@ class Places:
             self._contents[place] = self._list(place)
 
     def begin(self, task: Task, places: Iterable[str], may_write: bool, began: int, is_late: bool = False) -> None:
-        """Call before an attempt starts, or with `is_late` for the places that only its result has told of."""
+        """Call before an attempt starts, or with `is_late` for one that is under way or has ended."""
         line, self._began[task] = task.declaration.site, began
         for place in places:
             if line in self._visitors[place]:
@@ -184,7 +191,7 @@ class Places:
                 visit = _Visit(began - CLOCK_TICK, self.contents(place).sources)
                 if is_late:
                     visit = visit._replace(sources=frozenset(key for key in visit.sources if self.was_there(key, task)))
-                self._visits[place] = visit = self._of_dead_runs.pop(place, visit)
+                self._visits[place] = visit
                 self._journal.put(PLACES, _visit_key(place), to_json([visit.since, sorted(visit.sources)]))
 
     def end(self, task: Task, places: Iterable[str]) -> None:
@@ -227,11 +234,12 @@ class Places:
         is_filled = False
         for key, status in self._present(place).items():
             is_new = visit.since < status.st_ctime_ns <= time_ns()
-            if is_new and (key not in visit.sources or key in self.changed_before) and not self._is_made(key):
+            is_source = key in visit.sources and not (key in self.changed_before or key in self._in_doubt)
+            if is_new and not (is_source or self._is_made(key)):
                 self.claim(key)
             is_filled |= key in self._table
         if is_filled and "*" not in place and _output_key(place) not in self._table:
-            if all(map(_is_placeholder, visit.sources)):
+            if all(map(_is_placeholder, visit.sources - self._in_doubt)):
                 self._journal.put(PLACES, _output_key(place), "")
         if is_filled and place in self._contents:
             self._contents[place] = self._contents[place]._replace(is_filled=True)

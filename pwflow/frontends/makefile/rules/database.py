@@ -9,6 +9,7 @@ from pwflow.errors import Place
 from pwflow.frontends.makefile.expansion import Scope, Table, VariableAssignment
 from pwflow.frontends.makefile.names import is_wild, split_names
 from pwflow.frontends.makefile.text import Pattern, find_unescaped
+from pwflow.model.paths import large_table
 
 NORMAL, ORDER_ONLY, EXTRA, DEFERRED, WAIT = range(5)
 """Kinds of prerequisite. An extra one is in no automatic variable. A deferred one is text for the second expansion.
@@ -96,7 +97,18 @@ Edge = tuple[Target, int]
 
 
 class PatternRule:
-    __slots__ = ("targets", "needs", "templates", "recipe", "terminal", "in_use", "deferred", "key", "fits_anything")
+    __slots__ = (
+        "targets",
+        "labels",
+        "needs",
+        "templates",
+        "recipe",
+        "terminal",
+        "in_use",
+        "deferred",
+        "key",
+        "fits_anything",
+    )
 
     def __init__(
         self,
@@ -107,6 +119,7 @@ class PatternRule:
         deferred: str | None = None,
     ) -> None:
         self.targets = targets
+        self.labels = {pattern: "%".join(pattern) for pattern in targets}
         self.fits_anything = ("", "") in targets
         self.needs = needs
         self.templates = [(*name.partition("%"), bool(is_wild(name)), kind) for name, kind in needs]
@@ -135,7 +148,7 @@ class PatternVariable(NamedTuple):
 
 class RuleDatabase:
     def __init__(self) -> None:
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, Target] = large_table()
         self.pattern_rules: dict[object, PatternRule] = {}
         self.pattern_variables: list[PatternVariable] = []
         self.search_paths: list[tuple[Pattern, list[str]]] = []

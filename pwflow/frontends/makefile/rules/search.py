@@ -67,9 +67,10 @@ class FileFinder:
         """`recipes_run` only keeps a cached answer from outliving a recipe."""
         refresh_name(folder)
         try:
-            names = [".", "..", *os.listdir(folder or ".")]
+            names = os.listdir(folder or ".")
         except OSError:
             return set()
+        names += ".", ".."
         return set(names if "".join(names).isascii() else map(from_system, names))
 
     def forget_listings(self, at_any_cost: bool) -> bool:
@@ -204,7 +205,6 @@ _FIRST_STAND_IN = 0x100
 """The characters from here on stand in for parts of folders. No name has them, since names are held as bytes."""
 _Shortlist = tuple[list[_Candidate], list[_Candidate]]  # those that fit, and those that may also find prerequisites
 _ANYTHING = ("", "")
-_label = lru_cache(None)("%".join)
 
 
 class _Fit:
@@ -236,24 +236,24 @@ class ImplicitSearch:
         target.searched = True
         if not self._filter.candidates:
             return
-        name = target.name
-        if match := self._match(target, name):
+        name, match = target.name, None
+        shortlist = self._filter.for_name(name)
+        if shortlist[1] and (match := self._match(target, name, shortlist)):
             return self._apply(target, match)
         if self._files.recipes_run and self._files.forget_listings(target.mtime == MISSING):
             self._impossible.clear()
             self._filter.forget_folders()
-            match = self._match(target, name)
+            match = self._match(target, name, self._filter.for_name(name))
         if name[-1] == ")" and match is None and (member := split_member(name)):
-            match = self._match(target, f"({member[1]})")
+            match = self._match(target, name := f"({member[1]})", self._filter.for_name(name))
         if match:
             self._apply(target, match)
 
-    def _match(self, target: Target, name: str, chained: bool = False, is_lenient: bool = False) -> _Fit | None:
+    def _match(
+        self, target: Target, name: str, shortlist: _Shortlist, chained: bool = False, is_lenient: bool = False
+    ) -> _Fit | None:
         """`is_lenient` is the last resort, in which a file that any rule names is taken to exist."""
-        if name[-1] == ")":
-            fitting = promising = self._filter.candidates
-        else:
-            fitting, promising = self._filter.for_name(name)
+        fitting, promising = shortlist
         if not (promising and (fits := _fits(promising, name))):
             return None
         if len(fits) > 1 or fits[0].rule.fits_anything:
@@ -264,7 +264,9 @@ class ImplicitSearch:
                 if fit.rule.recipe and not (may_chain and fit.rule.terminal):
                     if self._try(target, fit, may_chain, is_lenient):
                         return fit
-        return None if is_lenient or passed_over == self._passed_over else self._match(target, name, chained, True)
+        if is_lenient or passed_over == self._passed_over:
+            return None
+        return self._match(target, name, self._filter.for_name(name), chained, True)
 
     def _try(self, target: Target, fit: _Fit, may_chain: bool, is_lenient: bool) -> bool:
         files, fit.needs, fit.literal = self._files, [], ()
@@ -284,7 +286,7 @@ class ImplicitSearch:
         link = Target(name)
         link.parent, rule.in_use = target, True
         try:
-            chain = self._match(link, name, chained=True, is_lenient=is_lenient)
+            chain = self._match(link, name, self._filter.for_name(name), chained=True, is_lenient=is_lenient)
         finally:
             rule.in_use = False
         if chain is None and name not in self._database.targets:
@@ -323,7 +325,7 @@ class ImplicitSearch:
                 kind = ORDER_ONLY
 
     def _apply(self, target: Target, fit: _Fit) -> None:
-        database, rule, pattern, folder, stem = self._database, fit.rule, fit.pattern, fit.folder, fit.stem
+        database, rule, pattern = self._database, fit.rule, fit.pattern
         edges = []
         for name in fit.literal:
             self._enter(name).is_implied = False
@@ -340,17 +342,18 @@ class ImplicitSearch:
         target.edges = edges + target.edges if target.edges else edges
         if database.extra_edges and not target.is_target:
             database.add_extra_edges(target)
-        target.recipe, target.stem, target.label = rule.recipe, folder + stem, _label(pattern)
+        target.recipe, target.stem, target.label = rule.recipe, fit.folder + fit.stem, rule.labels[pattern]
         target.is_target = True
-        self._mark_as_its_pattern(target, target.label)
+        if database.no_intermediates or target.label in database.targets:
+            self._mark_as_its_pattern(target, target.label)
         if len(rule.targets) > 1:
             target.siblings = []
             for other in rule.targets:
                 if other != pattern:
-                    sibling = self._enter(folder + other[0] + stem + other[1])
+                    sibling = self._enter(fit.folder + other[0] + fit.stem + other[1])
                     sibling.is_target = True
                     self._filter.note_new(sibling.name)
-                    self._mark_as_its_pattern(sibling, _label(other))
+                    self._mark_as_its_pattern(sibling, rule.labels[other])
                     target.siblings.append(sibling)
 
     def _enter(self, name: str) -> Target:
@@ -443,7 +446,7 @@ class RuleFilter:
             if percent
         ]
         self._always_tried: set[PatternRule] = set()
-        self._by_kind: dict[tuple[str, str, str | None], _Shortlist] = {}
+        self._by_kind: dict[tuple[str, str, str], _Shortlist] = {}
         self._groups: dict[str, _FolderGroup] = {}
         self._by_ending: dict[str, list[_Candidate]] = {"": []}
         """The candidates that can stand inside a chain, by the last ending of their pattern."""
@@ -461,12 +464,13 @@ class RuleFilter:
 
     def for_name(self, name: str) -> _Shortlist:
         """The candidates that may fit the name, and those of them that may also find their prerequisites."""
+        if name[-1] == ")":
+            return self.candidates, self.candidates
         folder, slash, last = name.rpartition("/")
-        _, dot, ending = last.rpartition(".")
-        kind = folder, slash, ending if dot else None
-        found = self._by_kind.get(kind)
+        ending = last[last.rfind(".") :] if "." in last else ""
+        found = self._by_kind.get(kind := (folder, slash, ending))
         if found is None:
-            found = self._by_kind[kind] = self._shortlist(folder + slash, dot and dot + ending)
+            found = self._by_kind[kind] = self._shortlist(folder + slash, ending)
         return found
 
     def forget_folders(self) -> None:

@@ -26,6 +26,7 @@ from pwflow.state.unfinished import (
     ALIVE,
     BEAT,
     FAILED,
+    LONGEST_NAME,
     RUNNING,
     Mark,
     UnfinishedTargets,
@@ -112,7 +113,8 @@ class TargetClaims:
         self._unfinished = unfinished
         self._say = say
         self._top = _outermost_folder(unfinished.outer_tags)
-        self.keeps_out = False  # True while a recipe reads the whole current folder, and so would find marks in it
+        self._keeps_out = False
+        self._moved_out: list[tuple[str, str]] = []  # where each thing belongs, and where it is meanwhile
         self._name = own_folder_name(unfinished.run, heartbeat)
         self._beat = min(BEAT, heartbeat)
         self._folders: dict[str, str] = {}  # this make's folders of marks, by their roots
@@ -130,6 +132,27 @@ class TargetClaims:
 
     def new_claim(self, names: list[str], fields: MarkFields, is_kept: Callable[[str], bool]) -> Claim:
         return Claim(names, fields, is_kept)
+
+    def keep_out(self) -> None:
+        """Use the folder above until `come_back`, since a recipe is about to read or pack all of the current one."""
+        here = self._unfinished.here
+        self._keeps_out = True
+        if not (parent := _shared_parent(here)):
+            return
+        start = escaped(here.rpartition("/")[2]) + "%2F"
+        # A name that is cut short holds a digest of the path from its root, so it is valid only there.
+        names = [name for name in listing(f"{here}/{FAILED}") if len(start + name) <= LONGEST_NAME and "~" not in name]
+        moves = [(f"{FAILED}/{name}", f"{FAILED}/{start}{name}") for name in names if not name.startswith("%2F")]
+        moves += [(f"{_SET_ASIDE}/{name}", f"{_SET_ASIDE}/{start}{name}") for name in listing(f"{here}/{_SET_ASIDE}")]
+        for home, away in moves:
+            if _move(here, home, parent, away):
+                self._moved_out.append((home, away))
+
+    def come_back(self) -> None:
+        here, self._keeps_out = self._unfinished.here, False
+        while self._moved_out:
+            home, away = self._moved_out.pop()
+            _move(here.rpartition("/")[0], away, here, home)
 
     def acquire(self, claim: Claim, may_go_unmarked: Callable[[], bool]) -> bool:
         """Returns False if the claim has to wait. Raises OSError if a mark or an old file cannot be dealt with."""
@@ -207,7 +230,7 @@ class TargetClaims:
         """The outermost make's folder or ours comes first, since recipes list their targets' folders."""
         here = self._unfinished.here
         is_below_top = self._top and here.startswith(self._top + "/")
-        first = _shared_parent(here) if self.keeps_out and not is_below_top else ""
+        first = _shared_parent(here) if self._keeps_out and not is_below_top else ""
         yield from (root for root in (*filter(None, (first, self._top)), here) if file.startswith(root + "/"))
         nearest = file.rpartition("/")[0]
         while nearest and not os.path.isdir(nearest):
@@ -459,6 +482,7 @@ class TargetClaims:
                 self._say(f"'{name}' may be half written, and that cannot be noted: {error.strerror}")
 
     def close(self) -> None:
+        self.come_back()
         for claim in list(self._open):
             if not claim.has_started:
                 self.end(claim, "withdrawn")
@@ -509,6 +533,19 @@ def _shared_parent(folder: str) -> str:
     return ""
 
 
+def _move(root: str, path: str, new_root: str, new_path: str) -> bool:
+    """Move a mark or a set-aside copy to another root, unless its place there is taken. Returns whether it has."""
+    old, new = f"{root}/{path}", f"{new_root}/{new_path}"
+    with suppress(OSError):
+        if os.path.lexists(old) and not os.path.lexists(new):
+            _make_state_folder(new_root, os.path.dirname(new_path))
+            os.rename(old, new)
+            with _keeping_mtime(root):
+                _remove_empty_folders(root)
+            return True
+    return False
+
+
 def _outermost_folder(tags: list[str]) -> str:
     """Where the outermost make on this machine runs, or "" if that is not known."""
     with suppress(OSError):
@@ -518,7 +555,7 @@ def _outermost_folder(tags: list[str]) -> str:
 
 
 def _remove_empty_folders(root: str) -> None:
-    for folder in (RUNNING, FAILED, ".pwflow/unfinished-1"):
+    for folder in (RUNNING, FAILED, _SET_ASIDE, ".pwflow/unfinished-1"):
         with suppress(OSError):
             os.rmdir(f"{root}/{folder}")
             if folder != RUNNING:

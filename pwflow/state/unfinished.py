@@ -58,7 +58,7 @@ BEAT = 1.0
 DISPATCHED = "^"
 """Comes before the outer recipes' tags in a dispatched job, which must not be killed as one of their processes."""
 _FORMAT_1 = ".pwflow/unfinished-1"
-_LONGEST_NAME = 200
+LONGEST_NAME = 200
 _ANY = "*"  # in a set of marked names, stands for one that was too long to be kept whole
 _SAMPLED = 1 << 16
 _LEAST_WATCH = 4 * BEAT  # clocks may differ, so a file that seems long silent is watched for this long all the same
@@ -84,9 +84,9 @@ def escaped(text: str) -> str:
         name = text.replace("/", "%2F")
     else:
         name = _escape(lambda found: b"%%%02X" % found[0][0], os.fsencode(text)).decode()
-    if len(name) <= _LONGEST_NAME:
+    if len(name) <= LONGEST_NAME:
         return name
-    return f"{name[: _LONGEST_NAME - 20]}~{digest(name)}"
+    return f"{name[: LONGEST_NAME - 20]}~{digest(name)}"
 
 
 @lru_cache(64)

@@ -135,6 +135,23 @@ def test_a_recipe_that_makes_no_file_in_the_folder_finds_nothing_of_ours(project
     assert project.read("../list").split() == ["Makefile", "a", "b", "pack"]
 
 
+@pytest.mark.parametrize("goal", ["dist", "project.tar.gz"])
+def test_a_packer_of_the_projects_own_finds_nothing_of_earlier_failures(project, goal):
+    project.write("pack.py", "import shutil; shutil.make_archive('../packed', 'tar', '.')")
+    project.write("Makefile", f"{goal}: ; python3 pack.py\nout: ; echo half >> $@; false\n")
+    project.write("out", "old\n")
+    for _ in range(2):
+        project.run("-B", "out", status=2)
+    state = sorted(project.path.glob(".pwflow*/**/*"))
+    assert {"set-aside", "unfinished-2"} <= {path.name for path in state}
+    project.run(goal)
+    with tarfile.open(project.path.parent / "packed.tar") as archive:
+        assert sorted(archive.getnames()) == [".", "./Makefile", "./out", "./pack.py"]
+    assert sorted(project.path.glob(".pwflow*/**/*")) == state
+    assert not list(project.path.parent.glob(".pwflow*"))
+    project.run("-q", "out", status=1)
+
+
 def test_a_failure_of_such_a_recipe_is_kept_in_the_project(project):
     project.write("Makefile", "list: ; find . -type f >> $@; $(END)\n")
     project.run("END=false", status=2)

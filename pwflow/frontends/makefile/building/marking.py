@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 _RUNS_A_MAKE = r"\$[({]MAKE[)}]|(?<![\w.-])(g?make|pwflow)(?![\w./-])"
 _COPIERS = "cp|scp|rsync|rclone|sync|pax"
 _READERS = f"{_COPIERS}|find|grep|du|tree|7z|7za|jar|bsdtar|zipfile|tarfile|docker|podman|mksquashfs|mkisofs|xorriso"
+_is_package = re.compile(
+    r"\.(?:tar(?:\.\w+)?|t[gbx]z2?|zip|7z|whl|deb|rpm|iso)$|^(?:[sb]?dist(?:-\w+)?|tarball|package|archive|release)$"
+).search
 
 
 @lru_cache(256)
@@ -143,14 +146,15 @@ class TargetMarks:
         For a job that reads the whole current folder, the marks are first taken out of it.
         """
         here = self._unfinished.here
-        if not (self._may_tidy and any(_reads_all(" ".join(each.argv), here) for each in job.commands)):
+        if not (self._may_tidy and _may_read_all(job, here)):
             return self._resume(job)
-        self._context.claims.keeps_out = True
+        self._context.claims.keep_out()
         self.suspend(job)
         if may_start := self._resume(job):
             self._reading_all.add(job)
             self._context.claims.tidy(here)
-        self._context.claims.keeps_out = bool(self._reading_all)
+        elif not self._reading_all:
+            self._context.claims.come_back()
         return may_start
 
     def _resume(self, job: MakeJob) -> bool:
@@ -178,7 +182,14 @@ class TargetMarks:
             self._context.claims.end(job.claim, ending)
         if job in self._reading_all:
             self._reading_all.remove(job)
-            self._context.claims.keeps_out = bool(self._reading_all)
+            if not self._reading_all:
+                self._context.claims.come_back()
+
+
+def _may_read_all(job: MakeJob, folder: str) -> bool:
+    """The target's name tells of a packer that is not known here, such as a project's own script."""
+    is_package = _is_package(job.target.name) and not job.runs_make
+    return bool(is_package) or any(_reads_all(" ".join(each.argv), folder) for each in job.commands)
 
 
 def _reads_all(command: str, folder: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from textwrap import dedent
 
 import pytest
 
@@ -39,6 +40,8 @@ def env(project, tmp_path):
         ("tool --bfile geno", "geno."),
         ("tool --bfile geno/{id}", "geno/a."),
         ("python3 call.py --model index", "index/"),
+        ("tool --outgroup index", "index/"),
+        ("tool --temperature-dir index", "index/"),
     ],
 )
 def test_an_edit_there_reruns_the_task(project, env, command, folder):
@@ -437,3 +440,77 @@ def test_a_table_counts_although_its_first_hundred_siblings_name_no_file(project
         project.write("extra/1", text)
         project.run("out")
         assert project.read("out") == text
+
+
+@pytest.mark.parametrize(
+    ("run", "config"),
+    [
+        ('"TOOL db {input} > {output}"', ""),
+        ('"TOOL --fastqs more,db > {output}"', ""),
+        ('"TOOL -Idb > {output}"', ""),
+        ('"DATA=db TOOL > {output}"', ""),
+        ('"TOOL > {output}", env={"DATA": "db"}', ""),
+        ('"(cd db && TOOL) > {output}"', ""),
+        ('lambda t: sh(f"TOOL --db {t.params.db} > {t.output}"), params={"db": "db"}', ""),
+        ('"TOOL run.inp > {output}"', "&run datadir='db/' /"),
+        ('"TOOL run.inp > {output}"', "READ_DIR db"),
+    ],
+)
+def test_each_way_to_give_a_folder_counts(project, filler, run, config):
+    project.write("run.inp", config)
+    project.write("reads")
+    project.workflow(f'file("out", "reads", {run.replace("TOOL", str(filler(f"cat {project.path}/db/*")))})')
+    for name, text in ("1", "old"), ("1", "new"), ("2", "newnew"):
+        project.write(f"db/{name}", text[:3])
+        project.run("out")
+        assert project.read("out") == text
+        assert project.run("out").ran == []
+
+
+@pytest.mark.parametrize("command", ["python3 train.py data checkpoints {lr}", "TOOL settings.yml {lr}"])
+def test_a_sweep_that_leaves_checkpoints_runs_once_for_each_edit(project, filler, command):
+    project.write("settings.yml", "data: data\nweights: checkpoints\n")
+    project.write(
+        "train.py",
+        dedent("""
+        import os, pathlib, sys
+        data, folder, lr = sys.argv[1:]
+        text = "".join(file.read_text() for file in pathlib.Path(data).rglob("*"))
+        os.makedirs(os.path.join(folder, lr), exist_ok=True)
+        pathlib.Path(folder, lr, "best").write_text(text)
+        """),
+    )
+    tool = filler("mkdir -p checkpoints/$2; cat data/* > checkpoints/$2/best")
+    project.workflow(f"""
+        rule("models/{{lr}}", [], "{command.replace("TOOL", str(tool))} > {{output}}")
+        task("default", expand("models/{{lr}}", lr=[1, 2, 3]))
+    """)
+    for text in ("one", "two", "three"):
+        project.write("data/x", text)
+        run = project.run("-j4")
+        assert len(run.ran) == 3 and "checked again" not in run.err
+        assert project.read("checkpoints/2/best") == text
+
+
+@pytest.mark.parametrize("declared", ['"reads/{id}_R1.fq"', "[]"])
+def test_a_new_sample_in_a_folder_of_samples_reruns_no_other(project, filler, declared):
+    project.workflow(f"""
+        rule("out/{{id}}", {declared}, "{filler("cat reads/$3*")} --fastqs reads {{id}} > {{output}}")
+        task("default", [f"out/{{found.id}}" for found in match("reads/{{id}}_R1.fq")])
+    """)
+    for name in ("s1_R1", "s2_R1", "s1_R2"):
+        project.write(f"reads/{name}.fq", name)
+        assert project.run().ran == [f"out/{name[:2]}"]
+    assert project.read("out/s1") == "s1_R1s1_R2"
+
+
+def test_the_cache_does_not_serve_the_reader_of_what_a_program_has_left(project, env, filler, tmp_path):
+    project.workflow(f"""
+        file("log", "data", "{filler("mkdir -p weights; cp data weights/1; echo done")} {{input}} weights > {{output}}")
+        file("score", "log", "tool -i weights > {{output}}")
+    """)
+    for text in ("old", "new"):
+        subprocess.run(["rm", "-rf", ".pwflow", "log", "score", "weights"], cwd=project.path, check=True)
+        project.write("data", text)
+        project.run("score", "--cache", str(tmp_path / "cache"), env=env)
+        assert project.read("score") == text

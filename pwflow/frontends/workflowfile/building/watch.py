@@ -87,7 +87,7 @@ class Reading:
     def _visit_places(self, is_late: bool = False) -> References:
         """Returns what the task names, once its places have been listed anew."""
         named = self._mentions.of(self._task)
-        if named.gathered or (named.files and self._mentions.listed.missing):
+        if named.gathered or named.guessed or (named.files and self._mentions.listed.missing):
             self._visited = self._mentions.visited(named)
             self._mentions.places.begin(self._task, self._visited, named.is_opaque, self._began, is_late)
             return self._mentions.of(self._task)
@@ -152,13 +152,11 @@ class Reading:
             self._loaded.freshness.undeclared,
             callable(self._task.declaration.run),
         )
-        named = (
-            self._mentions.of_commands(task, result["commands"]) if "commands" in result else self._mentions.of(task)
-        )
-        if named.gathered or self._visited:
+        if (named := self._named(result)).gathered or self._visited:
             places, visited = self._mentions.places, self._mentions.visited(named)
             places.begin(task, visited, named.is_opaque, self._began, is_late=True)
             places.end(task, visited)
+            named = self._named(result)
         changed = self._watch.changed_since(self.snapshot, self._versions)
         # An unknown program may consume its input, as a compressor does. A Python action reports what it removes.
         if named.is_opaque and ("commands" in result or not is_python):
@@ -188,6 +186,10 @@ class Reading:
             undeclared.store(task, files, named.globs.union(globs), variables, named),
             list(dict.fromkeys(disturbed)),
         )
+
+    def _named(self, result: AttemptResult) -> References:
+        mentions, task = self._mentions, self._task
+        return mentions.of_commands(task, result["commands"]) if "commands" in result else mentions.of(task)
 
     def _accesses(self, result: AttemptResult, named: References) -> tuple[set[str], frozenset[str]]:
         """The files that a Python action has read, and those that the task is shown to write, by it or by its text."""

@@ -134,6 +134,8 @@ class CacheLookup:
         text += self._around.home(task, named) + self._around.circumstances(task, named)
         text += ascii([guess, guess.is_partial and self._loaded.plan.root])
         mentions = self._loaded.freshness.mentions
+        if mentions.reads_hidden_results(task):
+            raise Uncacheable
         text += "".join(mentions.stamps(mentions.of(task)))
         return Keying(text, self.digests.reader(reads, guess.inside, has_run), guess.outside)
 

@@ -27,9 +27,11 @@ is_named_like_list = re.compile(
     rf"(?i)(?:\.(?:{SETTINGS_ENDINGS}|config|nml|fofn|list|mk)|makefile"
     r"|(?:conf|param|setting|option|inputs|samples|sheet|manifest|files|list)[^/]*\.(?:json|xml|[ct]sv|txt))$"
 ).search
+is_table = re.compile(r"(?i)\.(?:[ct]sv|tab|txt|li?st|fofn)$").search
 is_text_format = re.compile(r"(?i)\.(?:jsonl?|xml|[ct]sv|tab|txt|lst|inp?)$").search
 _OF_SETTINGS = ".json", ".xml"  # unlike tables, these often hold settings
 _may_hold_path = re.compile(r"\.[A-Za-z]|/").search
+_is_like_folder = re.compile(r"(?i)(?!(?:true|false|null|none|yes|no|on|off)$)[a-z][\w-]*/?").fullmatch
 _COMMENT = re.compile(r"(?m)(?:^|\s)#(?!include).*")
 _ESCAPE = re.compile(r"\\(?:/|u[0-9a-fA-F]{4})")
 _URL = re.compile(r"""(?<!file)://[^\s"',<]*""")
@@ -96,6 +98,11 @@ class ConfigReader:
         folders = {disk.root, disk.parent(key if key[0] == "/" else disk.path(key))}
         has_groups = key.endswith((".yaml", ".yml")) and re.search(r"(?m)^defaults:", text)
 
+        has_settings = is_named_like_list(key) and not is_table(key) and not key.lower().endswith((".mk", "makefile"))
+
+        def may_be_folder(word: str) -> bool:
+            return bool(has_settings and word is value and _is_like_folder(word) and not is_credential(setting))
+
         @cache
         def keys_of(word: str, is_bare: bool) -> list[tuple[Kind, str]]:
             kind: Kind = "glob" if "*" in word else "computed" if UNKNOWN in word else "path"
@@ -109,8 +116,12 @@ class ConfigReader:
             row = [*filter(None, map(str.strip, _BETWEEN_VALUES.split(line)))]
             for at, value in enumerate(row):
                 is_whole = row[at - 1] == setting if at else line.strip() == value
-                is_bare = is_whole and value.rstrip("/") in self._top_names
-                for word in [value] if only_whole_values else dict.fromkeys([value, *_words(value)]):
+                words = _words(value)
+                for word in [value] if only_whole_values else dict.fromkeys([value, *words]):
+                    is_value = is_whole if word is value else len(words) == 2 and word == words[1]
+                    is_there = word.rstrip("/") in self._top_names
+                    # In settings, a word may be a folder that the program has yet to make.
+                    is_bare = is_value or word[-1] == "/" if is_there else is_whole and may_be_folder(word)
                     if is_bare or _may_hold_path(word):
                         yield from (Entry(kind, each, setting, row) for kind, each in keys_of(word, is_bare))
                     if has_groups and (chosen := group_file(key, row[0] if at else "", word)):
@@ -120,7 +131,7 @@ class ConfigReader:
 
     @cached_property
     def _top_names(self) -> set[str]:
-        """A word with no slash and no ending is a path only if it is one of these, and is a whole value."""
+        """A word with no slash and no ending is a path if it is one of these, and stands as a value."""
         return set(glob.glob("*"))
 
 

@@ -13,6 +13,7 @@ from pwflow.frontends.workflowfile.discovery.process import (
     INPUT,
     UNKNOWN,
     Process,
+    affects_result,
     language_of_interpreter,
 )
 
@@ -47,9 +48,11 @@ _COMPILER = re.compile(
 )
 _SOURCE_ENDINGS = "[cCfFhH] [ch]pp [ch]xx c[cu] [fF][09][0-9] tex bib mk".split()
 _OUTPUT_OPTION = re.compile(r"-o|--?(?:out|output|log)(?:[-_]?(?:file|path))?|of")
-TO_FILL = "out|log|dest|save|tmp|temp(?!l)|work|cache|scratch"
-"""An option or setting whose name starts with one of these gives a folder to write in."""
-_FOLDER_TO_FILL = f"-o|--?(?:{TO_FILL}).*"
+is_to_fill = re.compile(
+    r"-o$|-*(?i:(?:out(?:put)?|log|dest(?:ination)?|save|te?mp|work(?:ing|space)?|cache|scratch)s?)"
+    r"(?:(?i:[-_.]|dir|folder|path|file|prefix|name|$)|(?<=[a-z])[A-Z])"
+).match
+"""Whether an option, a setting or a variable gives a folder to write in, as `--outdir` does and `--outgroup` not."""
 SETTINGS_ENDINGS = "ya?ml|toml|ini|cfg|conf|opts?"
 is_settings_file = re.compile(rf"\.(?:{SETTINGS_ENDINGS}|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -127,7 +130,8 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
         _make(process.child(), arguments)
     else:
         process.found.is_opaque |= name not in _FILTERS
-        _give(process, () if name in _FILTERS else arguments)
+        if name not in _FILTERS:
+            _give(process, arguments)
         _pass(process, arguments, stdin)
 
 
@@ -182,16 +186,22 @@ def _places_to_read(arguments: Sequence[str]) -> Iterator[str]:
     """The arguments and the values of options, except where an option says that it is a place to write."""
     for previous, word in pairwise(["", *arguments]):
         option, _, path = word.rpartition("=")
-        if not (path.startswith("-") or re.fullmatch(_FOLDER_TO_FILL, option or previous)):
+        if not (path.startswith("-") or is_to_fill(option or previous * previous.startswith("-"))):
             yield path
 
 
 def _give(process: Process, arguments: Sequence[str]) -> None:
-    """An unknown program may read in the folders that it is given. A first bare word is mostly its subcommand."""
-    for path in _places_to_read(arguments):
-        is_cleared = process.key(path) in process.found.written  # by an earlier command
-        if not is_cleared and (path is not arguments[0] or len(arguments) == 1 or "/" in path or path in arguments[1:]):
-            process.note_place(path, process.found.given)
+    """An unknown program may read in the folders that its arguments or its variables give, and in its own."""
+    exported = [each for name, values in process.exported.items() if _may_give_place(name) for each in values]
+    glued = [word[2:] for word in arguments if word[:1] == "-" and os.path.isdir(process.key(word[2:]) or "")]
+    for word in (*_places_to_read(arguments), *exported, *glued, "."):
+        for path in {word, *re.split("[,:]", word)} if "://" not in word else ():
+            if process.key(path) not in process.found.written:  # or an earlier command has cleared it
+                process.note_place(path, process.found.given)
+
+
+def _may_give_place(variable: str) -> bool:
+    return affects_result(variable) and not is_to_fill(variable)
 
 
 def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:

@@ -55,7 +55,7 @@ class References(NamedTuple):
     appends_unseen: bool = False  # that code appends to some file, or uses a database
     opens_unknown: bool = False  # it opens paths that only the running task knows, and may take them from a list
     circumstances: frozenset[str] = frozenset()  # the keys that it tests for, and `$USER` and the like
-    guessed: frozenset[tuple[str, str]] = frozenset()  # folders that a script is given, each with one of `globs`
+    guessed: frozenset[tuple[str, str]] = frozenset()  # places that a script is given, with one of `globs` or ""
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
     in_any_folder: frozenset[str] = frozenset()  # what it reads in a folder that it is told of, for `in_folder`
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
@@ -154,7 +154,7 @@ class Scanner:
         if not (found.in_any_folder or any(pattern.startswith("*/") for pattern in found.filled)):
             found.given |= found.handed - found.written
         handed = {key for key in found.handed if has_stand_in(key) or os.path.isdir(self.disk.path(key))}
-        guessed = set()
+        guessed = {(key, "") for key in found.handed if found.in_any_folder}
         for tail in found.in_any_folder:
             is_also_written = "*" + tail.replace(UNKNOWN, "*") in found.filled
             for key in (handed if is_also_written else handed | found.passed) - found.folders:
@@ -163,7 +163,7 @@ class Scanner:
                     found.computed.add(pattern)
                 elif pattern not in found.globs:
                     guessed.add((key, pattern))
-        found.globs.update(pattern for _, pattern in guessed)
+        found.globs.update(pattern for _, pattern in guessed if pattern)
         return guessed
 
 

@@ -70,9 +70,8 @@ class Completions:
 
         In a destination, which only tells the program where to write, other tasks write too and are not waited for.
         """
-        values = (task.wildcards or {}).values()
-        names = [key[len(place) :] for key in task.reads[:4] if is_in(place, key) and not self._plan.producers.get(key)]
-        if is_destination and any(value in name for name in names for value in values):
+        sources = [key for key in task.reads[:4] if is_in(place, key) and not self._plan.producers.get(key)]
+        if is_destination and not is_named_after(task, place) and any(is_named_after(task, key) for key in sources):
             return None
         contents = self._places.contents(place)
         if is_destination or all(keys is contents.sources for keys in self.in_place(task, place)):
@@ -93,6 +92,12 @@ class Completions:
         """What these tasks, and those that they wait for, make in a place."""
         made = (key for task in upstream([*makers]) for key in task.makes if key not in task.temps)
         return frozenset(key for key in made if is_in(place, key))
+
+
+def is_named_after(task: Task, path: str) -> bool:
+    """Whether a path holds the value of one of the task's wildcards, as a word or at the end of one."""
+    values = "|".join(map(re.escape, filter(None, (task.wildcards or {}).values())))
+    return bool(values and re.search(rf"(?:(?<![A-Za-z0-9])|(?<=[A-Za-z])(?=\d))(?:{values})(?![A-Za-z0-9])", path))
 
 
 def is_in(place: str, key: str) -> bool:

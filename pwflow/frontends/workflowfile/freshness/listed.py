@@ -21,18 +21,18 @@ from pwflow.frontends.workflowfile.discovery.config_files import (
     Entry,
     group_file,
     is_named_like_list,
+    is_table,
     is_text_format,
 )
 from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, in_folder, is_credential, may_be_script
-from pwflow.frontends.workflowfile.discovery.programs import TO_FILL
+from pwflow.frontends.workflowfile.discovery.programs import is_to_fill
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task
 from pwflow.model.paths import parents_of
 
-_is_for_results = re.compile(f"(?i){TO_FILL}|result|.*_out").match
-_is_table = re.compile(r"(?i)\.(?:[ct]sv|tab|txt|li?st|fofn)$").search
+_is_for_results = re.compile(r"(?i)result|.*_out(?:put)?s?(?:_|dir|$)").match
 _PLACE = "place"  # a folder, or the start of names
 _CHOICE = re.compile(r"(?<![^\s+])([\w/]+)=([\w/-]+)")
 _NAME_IN_CODE = re.compile(r"""(?<=["'.${])[A-Za-z_][\w-]*""")
@@ -237,7 +237,7 @@ class ListedFiles:
                 if not plan.registry.outputs_with_log(key) and (maker := plan.maker_of(key)):
                     by_line[maker.declaration.site].append(entry)
             elif kind != "path" or os.path.isdir(key) or self._starts_names(key):
-                if not (_is_for_results(setting) or (kind != "path" and is_credential(setting))):
+                if not (is_to_fill(setting) or _is_for_results(setting) or (kind != "path" and is_credential(setting))):
                     vague[setting].add((_PLACE if kind == "path" else kind, key))
             elif not self._tasks.may_be_made(key):
                 is_there = os.path.exists(key)
@@ -254,7 +254,7 @@ class ListedFiles:
         groups = [self._group(some, files) for some in by_line.values()]
         short_rows = {value: keys for value, keys in rows.items() if len(keys) <= LONG_LIST}
         places = frozenset(key for some in vague.values() for _, key in some if len(vague) > _ENOUGH)
-        return _Listing(groups, short_rows, vague, frozenset(variables), places, all(map(_is_table, files)))
+        return _Listing(groups, short_rows, vague, frozenset(variables), places, all(map(is_table, files)))
 
     def _group(self, entries: list[Entry], files: set[str]) -> _Group:
         by_setting: dict[str, set[str]] = defaultdict(set)

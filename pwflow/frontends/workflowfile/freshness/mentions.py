@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, Declaration, ScriptCommand, fill
-from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles
+from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles, has_stand_in
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner, text_of
 from pwflow.frontends.workflowfile.freshness.completions import Completions, is_in
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
@@ -120,9 +120,10 @@ class Mentions:
             named = named._replace(globs=named.globs.difference(beside).union(filled))
         if named.computed or named.given:
             named = self._completed(task, named, bool(_NAMES_OUTPUT.search(self.code_of(task))))
-        if named.guessed:  # a folder that holds the task's outputs is given to its script to write in
+        if named.guessed:  # a folder that holds the task's outputs, or only what tasks write, is there to write in
             own = {folder for key in task.makes for folder in (key, *parents_of(key))}
-            named = named._replace(globs=named.globs - {each for folder, each in named.guessed if folder in own})
+            filled = {each for at, each in named.guessed if each and (at in own or self.places.is_for_outputs(at))}
+            named = named._replace(globs=named.globs - filled)
         return named
 
     def _completed(self, task: Task, named: References, names_output: bool) -> References:
@@ -152,7 +153,8 @@ class Mentions:
 
     def visited(self, named: References) -> Keys:
         """The places in which a task may write, with the missing paths in its config files."""
-        return named.gathered | (named.files & self.listed.missing)
+        handed = (place for place, _ in named.guessed if not has_stand_in(place))
+        return named.gathered.union(named.files & self.listed.missing, handed)
 
     def has_hidden_results(self, task: Task) -> bool:
         """Whether a task may pass on more than its outputs show, so that its readers have to run whenever it has.
@@ -161,7 +163,13 @@ class Mentions:
         """
         named, site = self.of(task), task.declaration.site
         is_in_chain = bool(named.globs or named.gathered) and any(dep.declaration.site is site for dep in task.deps)
-        return is_in_chain or any(self.places.contents(place).is_filled for place in named.given)
+        return is_in_chain or any(self.places.contents(place).is_filled for place in self.visited(named))
+
+    def reads_hidden_results(self, task: Task) -> bool:
+        """Whether a task shares a place, in which tasks have left files, with one of those that it waits for."""
+        own = self.visited(self.of(task))
+        deps = task.file_deps() if own else ()
+        return any(self.places.is_filled(place) for dep in deps for place in own & self.visited(self.of(dep)))
 
     def stamps(self, named: References) -> list[str]:
         """The stamps of a task's places that have too many files to list."""
@@ -223,6 +231,7 @@ class Mentions:
         """What a Python action names, together with the commands that it has run."""
         env = filled_env(task)
         found = self._join([self.scanner.command(command, env) for command in commands])
+        found = self._with_given(task, found, False) if found.given else found
         may_read_list = found.is_opaque or found.opens_unknown
         return self._join([self.of(task), self._with_listed(task, found, False) if may_read_list else found])
 

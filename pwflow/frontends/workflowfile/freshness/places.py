@@ -98,6 +98,15 @@ class Places:
             self._claim_new(place, visit)
         self._journal.remove(PLACES, _visit_key(place))
 
+    def is_filled(self, place: str) -> bool:
+        """As in `contents`, but with all that has ended so far."""
+        if place in self._ended:
+            self._look_at_ended()
+        return self.contents(place).is_filled
+
+    def is_for_outputs(self, place: str) -> bool:
+        return _output_key(place) in self._table and self.contents(place).is_filled
+
     def exists(self, place: str) -> bool:
         return bool(self.contents(place).by_line) or os.path.isdir(start_of(place) or ".")
 
@@ -111,7 +120,7 @@ class Places:
             planned = self._plan.outputs_like(place + ".")
             if "/" not in place and len({*present, *planned}) < 2:  # a bare word may fit one name by chance
                 present, planned = {key: present[key] for key in present if key in self._table}, []
-        own = {key for key in self._table.keys() & present if self.owns(key)}
+        own = set(filter(self.owns, present if place in self._visits else self._table.keys() & present))
         by_line = self._by_line({*present, *planned} - own)
         sources, stamp = by_line.pop(None, frozenset()), ""
         if _output_key(place) in self._table and (own or by_line):
@@ -155,13 +164,20 @@ class Places:
 
     def owns(self, key: str) -> bool:
         """Whether tasks have left this file in a place, and nobody has edited it since. A copy keeps only its size."""
-        if not (left := self._table.get(key)):
-            return False
-        if not (now := _state(key)) or now == left:
+        visits = [*filter(None, map(self._visits.get, (*parents_of(key), *_stems(key))))] if self._visits else []
+        if not (left := self._table.get(key)):  # the next look may be going to claim it
+            status = _status(key) if visits else None
+            return status is not None and any(self._is_new(key, status, visit) for visit in visits)
+        if visits or (now := _state(key)) in ("", left):
             return True
         (size, _, folder), (old_size, _, old_folder) = now.split(), left.split()
-        is_visited = not self._visits.keys().isdisjoint([*parents_of(key), *_stems(key)])
-        return is_visited or (size == old_size and folder != old_folder)
+        return size == old_size and folder != old_folder
+
+    def _is_new(self, key: str, status: os.stat_result, visit: _Visit) -> bool:
+        """Whether tasks have written this file during a visit."""
+        if key in visit.sources and not (key in self.changed_before or key in self._in_doubt):
+            return False
+        return S_ISREG(status.st_mode) and visit.since < status.st_ctime_ns <= time_ns() and not self._is_made(key)
 
     def claim(self, key: str) -> None:
         """Note that tasks have left this file as it is."""
@@ -233,9 +249,7 @@ class Places:
         """Claim what was written in a place during a visit. Returns whether it holds any file of the tasks' own."""
         is_filled = False
         for key, status in self._present(place).items():
-            is_new = visit.since < status.st_ctime_ns <= time_ns()
-            is_source = key in visit.sources and not (key in self.changed_before or key in self._in_doubt)
-            if is_new and not (is_source or self._is_made(key)):
+            if self._is_new(key, status, visit):
                 self.claim(key)
             is_filled |= key in self._table
         if is_filled and "*" not in place and _output_key(place) not in self._table:

@@ -5,9 +5,9 @@ tasks of a rule have the same. That value has the key "made" first if another ta
 reader then waits for that task. Its "absent" has, as digests, the missing files whose names may be secrets, and with a
 final slash the missing starts of such globs. Its "listed" has likewise the missing files that a config file names.
 
-Its "places" has the stamp of each of `References.gathered`, and "unseen" the missing starts of those, as digests. Its
-"lists" refers to more such values, one for each of `References.lists`. They are stored, and compared with the disk,
-once in a pass for all their readers.
+Its "places" has the stamp of each of `References.gathered`, and "unseen" has the missing ones in the manner of
+"absent". Its "lists" refers to more such values, one for each of `References.lists`. They are stored, and compared with
+the disk, once in a pass for all their readers.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
 from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
-from pwflow.frontends.workflowfile.freshness.completions import is_in
+from pwflow.frontends.workflowfile.freshness.completions import is_in, is_named_after
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.places import start_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -60,6 +60,7 @@ class Recorded(NamedTuple):
 
 _NOTHING = Recorded([], {}, {}, {}, [], [], {}, [], [])
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
+_words = re.compile(r"[^\W_]+").findall
 _TICK = 0.01  # seconds by which the times of files may lag
 _SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
@@ -75,6 +76,13 @@ def _names_by_digest(folder: str) -> dict[str, str]:
         return {digest(name): name for name in ("..", *os.listdir(folder or "."))}
     except OSError:
         return {}
+
+
+def _words_by_ending(keys: Keys) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for stem, ending in map(os.path.splitext, keys):
+        found.setdefault(ending, set()).update(_words(stem))
+    return found
 
 
 class Undeclared:
@@ -98,6 +106,7 @@ class Undeclared:
         self.keys_in = cache(lambda reference: frozenset(entry[0] for entry in self.load(reference).files))
         self._changes_in = cache(self._compare_list)
         self._planned = cache(lambda pattern: digest(str(sorted(chain(*mentions.outputs_fitting(None, [pattern]))))))
+        self._words_by_ending = cache(_words_by_ending)
         self._beyond = cache(lambda keys, references: keys.difference(*map(self.keys_in, references)))
         self._above = cache(lambda task: upstream([task]).keys())
         self._without_untracked = cache(self._drop_untracked)
@@ -124,8 +133,9 @@ class Undeclared:
             files += [[key, *ABSENT] for key in found.values() if key and not self._records.knows(key)]
             listed = [path for path, key in found.items() if not key]
             variables, links, lists = value.get("variables", {}), value.get("links", {}), value.get("lists", [])
-            starts = {path: self._find(path) for path in value.get("unseen", ())}
-            places = value.get("places", {}) | dict.fromkeys(filter(None, starts.values()), "")
+            starts = {path: self._find(path.rstrip("/")) for path in value.get("unseen", ())}
+            places = value.get("places", {})
+            places |= {key + "/**" * path.endswith("/"): "" for path, key in starts.items() if key}
             unseen = [path for path, key in starts.items() if not key]
             self._recorded[reference] = Recorded(files, globs, variables, links, absent, listed, places, unseen, lists)
         return self._recorded[reference]
@@ -255,7 +265,7 @@ class Undeclared:
             if self._mentions.places.exists(place):
                 stamps[place] = self._mentions.places.contents(place).stamp
             elif not os.path.lexists(start_of(place)):
-                missing.add(concealed(start_of(place)))
+                missing.add(concealed(start_of(place)) + "/" * ("*" in place))
         return {name: value for name, value in (("places", stamps), ("unseen", sorted(missing))) if value}
 
     def _missing_listed(self, keys: Iterable[str]) -> set[str]:
@@ -405,6 +415,11 @@ class Undeclared:
         named = self._mentions.of(task)
         known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
         beyond = [self._beyond(keys, tuple(recorded.lists)) for keys in self.tracked(task, named.lists)]
+        if callable(task.declaration.run):  # only its attempt may have told of these
+            sources = (
+                self._mentions.places.contents(place).by_line.get(None) for place in recorded.places if "*" not in place
+            )
+            beyond += [self._beyond(keys, tuple(recorded.lists)) for keys in sources if keys]
         for key in self.files(task, named, chain(*beyond)):
             maker = self._plan.producers.get(key)
             paths = [key, *(folder for folder in parents_of(key) if maker and folder in maker.makes)]
@@ -417,8 +432,21 @@ class Undeclared:
     def _is_new_source(self, task: Task, recorded: Recorded, key: str) -> bool:
         places = self._mentions.places
         watched = chain(recorded.places, *(self.load(reference).places for reference in recorded.lists))
-        is_in_one = any(key in places.contents(place).sources for place in watched)
-        return is_in_one and not (self.is_written(key) or places.was_there(key, task))
+        for place in (place for place in watched if key in places.contents(place).sources):
+            if not self._is_of_other_sample(task, place, key):
+                return not (self.is_written(key) or places.was_there(key, task))
+        return False
+
+    def _is_of_other_sample(self, task: Task, place: str, key: str) -> bool:
+        """Whether a file is of the same kind as one that is named after the task in that place, and is not itself."""
+        if not task.has_wildcards or "*" in place or is_named_after(task, key):
+            return False
+        ending, sources = os.path.splitext(key)[1], self._mentions.places.contents(place).sources
+        if any(own in sources and own.endswith(ending) and is_named_after(task, own) for own in task.reads[:LONG_LIST]):
+            return True
+        # A number or a letter would stand in some file's name by chance.
+        names = [value for value in (task.wildcards or {}).values() if re.fullmatch(r"(?=.*[^\W\d]).{2,}", value)]
+        return any(self._words_by_ending(sources)[ending].issuperset(_words(name)) for name in names)
 
     def _compare(self, files: list[Input]) -> tuple[list[str], list[str]]:
         changed, to_be_made = [], []

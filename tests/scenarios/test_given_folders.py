@@ -514,3 +514,57 @@ def test_the_cache_does_not_serve_the_reader_of_what_a_program_has_left(project,
         project.write("data", text)
         project.run("score", "--cache", str(tmp_path / "cache"), env=env)
         assert project.read("score") == text
+
+
+@pytest.mark.parametrize(
+    "arguments", ["stats {input}", "reads {input}", "sort -O bam {input}", "--title reads {input}", "c.yml {input}"]
+)
+def test_a_word_that_is_a_folders_name_by_chance_ties_no_samples_together(project, filler, arguments):
+    project.write("c.yml", "format: bam\n")
+    project.workflow(f"""
+        rule("bam/{{id}}", "reads/{{id}}", "cp {{input}} {{output}}")
+        rule("stats/{{id}}", "bam/{{id}}", "cp {{input}} {{output}}")
+        rule("qc/{{id}}", "bam/{{id}}", "{filler("true")} {arguments} > {{output}}")
+        task("default", [[f"qc/{{found.id}}", f"stats/{{found.id}}"] for found in match("reads/{{id}}")])
+    """)
+    for name, text in ("s1", "old"), ("s2", "old"), ("s1", "new"):
+        project.write(f"reads/{name}", text)
+        assert project.run(f"qc/{name}").ran == [f"bam/{name}", f"qc/{name}"]
+        assert project.run().ran == [f"stats/{name}"]
+
+
+@pytest.mark.parametrize("arguments", ["--dir bam", "-x bam/", "c.yml"])
+def test_the_other_samples_count_where_a_word_is_surely_a_folder(project, filler, arguments):
+    project.write("c.yml", "bam_dir: bam\n")
+    project.workflow(f"""
+        rule("bam/{{id}}", "reads/{{id}}", "cp {{input}} {{output}}")
+        rule("out/{{id}}", "bam/{{id}}", "{filler("cat bam/*")} {arguments} > {{output}}")
+        task("default", [f"out/{{found.id}}" for found in match("reads/{{id}}")])
+    """)
+    project.write("reads/s1", "1")
+    for name, text, result in ("s2", "2", "12"), ("s2", "x", "1x"), ("s3", "3", "1x3"):
+        project.write(f"reads/{name}", text)
+        project.run()
+        assert project.read("out/s1") == result
+
+
+def test_a_folder_counts_that_is_filled_by_way_of_later(project, filler):
+    project.workflow(f"""
+        rule("first/{{id}}", [], "touch {{output}}")
+        rule("calls/{{id}}", [], "printf {{id}} > {{output}}")
+        calls = later("first/{{id}}", lambda wildcards: f"calls/{{wildcards.id}}")
+        rule("out/{{id}}", calls, "{filler("cat calls/*")} --dir calls > {{output}}")
+    """)
+    for names in ("a", "ab"):
+        project.run(*(f"out/{name}" for name in names))
+        assert project.read("out/a") == names
+    assert project.run("out/a", "out/b").ran == []
+
+
+def test_a_folder_that_a_config_file_names_counts_once_it_appears(project, filler):
+    project.write("c.json", '{"extras": "plugins"}')
+    project.workflow(f'file("out", [], "{filler("cat plugins/* || true")} c.json > {{output}}")')
+    project.run("out")
+    project.write("plugins/1", "1")
+    project.run("out")
+    assert project.read("out") == "1"

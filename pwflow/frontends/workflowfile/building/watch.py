@@ -415,6 +415,11 @@ def recheck(
                 if keys := [key for key in freshness.judge(task, False).changed if key not in watch.edited_by_tasks]:
                     outdated.append(task)
                     changed.update(dict.fromkeys(keys))
+                    # The next pass checks this task before a `later` has declared those outputs again.
+                    made = [key for key in keys if loaded.plan.producers.get(key) and key not in task.makes]
+                    if made and loaded.plan.registry.has_later and mentions.of(task).gathered:
+                        if record := loaded.records.success(task.makes):
+                            freshness.record_disturbed(record, made[:1])
         except (OSError, PwflowError):
             pass  # a task has moved or removed what another one read, which the next run reports
     return outdated, list(changed)

@@ -42,7 +42,7 @@ _REFERENCE = re.compile(
     r"\$\{(?:(?:oc\.)?env:)?([\w.]+)[^{}\n]*\}|\$\((\w+)\)|\$([A-Z_]\w+)|%\((\w+)\)s|\{\{ *([\w.]+) *\}\}|\{(\w+)\}"
 )
 _DEEPEST_REFERENCE, _LONGEST_VALUE, _SHORT = 4, 1000, 1000
-_LONGEST = 2**25
+_LONGEST, _LONGEST_SETTINGS = 2**25, 2**14
 _TO_SPACES = str.maketrans(dict.fromkeys(",;:=\"'[]{}<>()/\\", " "))
 ANY_SETTING = "*"
 
@@ -98,7 +98,9 @@ class ConfigReader:
         folders = {disk.root, disk.parent(key if key[0] == "/" else disk.path(key))}
         has_groups = key.endswith((".yaml", ".yml")) and re.search(r"(?m)^defaults:", text)
 
-        has_settings = is_named_like_list(key) and not is_table(key) and not key.lower().endswith((".mk", "makefile"))
+        has_settings = len(text) < _LONGEST_SETTINGS and not (
+            is_table(key) or key.lower().endswith((".mk", "makefile"))
+        )
 
         def may_be_folder(word: str) -> bool:
             return bool(has_settings and word is value and _is_like_folder(word) and not is_credential(setting))
@@ -121,7 +123,7 @@ class ConfigReader:
                     is_value = is_whole if word is value else len(words) == 2 and word == words[1]
                     is_there = word.rstrip("/") in self._top_names
                     # In settings, a word may be a folder that the program has yet to make.
-                    is_bare = is_value or word[-1] == "/" if is_there else is_whole and may_be_folder(word)
+                    is_bare = is_value or word[-1] == "/" if is_there else at > 0 and is_whole and may_be_folder(word)
                     if is_bare or _may_hold_path(word):
                         yield from (Entry(kind, each, setting, row) for kind, each in keys_of(word, is_bare))
                     if has_groups and (chosen := group_file(key, row[0] if at else "", word)):

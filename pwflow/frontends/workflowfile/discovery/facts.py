@@ -120,6 +120,7 @@ class Facts:
             for path in filled(each, self.read):
                 each.mention(path, follow=False)
                 each.note_place(path, each.found.handed)
+                each.note_place(path, each.found.sure_places)
             for path in filled(each, self.mentioned):
                 each.may_open(path)
                 if looks_like_path(path.replace(" ", "_")) and (key := each.key(path)):

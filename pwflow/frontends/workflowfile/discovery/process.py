@@ -313,6 +313,8 @@ class Findings:
         self.circumstances: set[str] = set()
         self.computed: set[str] = set()
         self.given: set[str] = set()
+        self.sure_places: set[str] = set()
+        self.first_words: set[str] = set()
         self.tested: set[str] = set()  # the keys of which it asks whether they exist
         self.folders: set[str] = set()  # those that it makes
         self.filled: set[str] = set()  # globs for the computed names that it writes
@@ -333,6 +335,8 @@ class Findings:
         self.passed |= other.passed
         self.computed |= other.computed
         self.given |= other.given
+        self.sure_places |= other.sure_places
+        self.first_words |= other.first_words
         self.tested |= other.tested
         self.folders |= other.folders
         self.filled |= other.filled

@@ -53,6 +53,8 @@ is_to_fill = re.compile(
     r"(?:(?i:[-_.]|dir|folder|path|file|prefix|name|$)|(?<=[a-z])[A-Z])"
 ).match
 """Whether an option, a setting or a variable gives a folder to write in, as `--outdir` does and `--outgroup` not."""
+names_place = re.compile(r"(?i)dir|folder|path|root|panel|^-*(?:[di]|in|inputs?)$").search
+"""Whether one of those surely gives a place, and not a format or a label that happens to be a folder's name."""
 SETTINGS_ENDINGS = "ya?ml|toml|ini|cfg|conf|opts?"
 is_settings_file = re.compile(rf"\.(?:{SETTINGS_ENDINGS}|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -182,22 +184,29 @@ def _pass(process: Process, arguments: Sequence[str], stdin: str | None = None) 
         previous = word
 
 
-def _places_to_read(arguments: Sequence[str]) -> Iterator[str]:
-    """The arguments and the values of options, except where an option says that it is a place to write."""
+def _places_to_read(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The arguments and the values of options, each after its option, except where that gives a place to write."""
     for previous, word in pairwise(["", *arguments]):
         option, _, path = word.rpartition("=")
-        if not (path.startswith("-") or is_to_fill(option or previous * previous.startswith("-"))):
-            yield path
+        option = option or previous * previous.startswith("-")
+        if not (path.startswith("-") or is_to_fill(option)):
+            yield option, path
 
 
 def _give(process: Process, arguments: Sequence[str]) -> None:
     """An unknown program may read in the folders that its arguments or its variables give, and in its own."""
-    exported = [each for name, values in process.exported.items() if _may_give_place(name) for each in values]
-    glued = [word[2:] for word in arguments if word[:1] == "-" and os.path.isdir(process.key(word[2:]) or "")]
-    for word in (*_places_to_read(arguments), *exported, *glued, "."):
+    found = process.found
+    if arguments[1:] and re.fullmatch(r"\w[\w-]*", arguments[0]):
+        process.note_place(arguments[0], found.first_words)
+        arguments = arguments[1:]
+    exported = [(name, each) for name, values in process.exported.items() if _may_give_place(name) for each in values]
+    glued = [("", word[2:]) for word in arguments if word[:1] == "-" and os.path.isdir(process.key(word[2:]) or "")]
+    for name, word in (*_places_to_read(arguments), *exported, *glued, ("", ".")):
         for path in {word, *re.split("[,:]", word)} if "://" not in word else ():
-            if process.key(path) not in process.found.written:  # or an earlier command has cleared it
-                process.note_place(path, process.found.given)
+            if process.key(path) not in found.written:  # or an earlier command has cleared it
+                process.note_place(path, found.given)
+                if "/" in path or names_place(name):
+                    process.note_place(path, found.sure_places)
 
 
 def _may_give_place(variable: str) -> bool:
@@ -210,8 +219,10 @@ def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
     fills_folder = any(pattern.startswith("*/") for pattern in found.filled)
     if fills_folder and arguments[1:] and not any(word.startswith("-") for word in arguments):
         arguments = arguments[:-1]  # as with cp, the last one is where the results go
-    for path in _places_to_read(arguments):
+    for option, path in _places_to_read(arguments):
         process.note_place(path, found.handed)
+        if "/" in path or names_place(option):
+            process.note_place(path, found.sure_places)
 
 
 def _is_output(option: str, value: str) -> bool:

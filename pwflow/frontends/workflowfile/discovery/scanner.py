@@ -59,6 +59,8 @@ class References(NamedTuple):
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
     in_any_folder: frozenset[str] = frozenset()  # what it reads in a folder that it is told of, for `in_folder`
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
+    sure_places: frozenset[str] = frozenset()  # those of `given` that are spelled or announced as paths
+    first_words: frozenset[str] = frozenset()  # those that are more likely subcommands
     gathered: frozenset[str] = frozenset()  # the places, as `Places` has them, in which it may read any file
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
 
@@ -142,7 +144,9 @@ class Scanner:
             frozenset(guessed),
             frozenset(found.computed - found.filled),
             frozenset(found.in_any_folder),
-            frozenset(found.given - found.folders),
+            frozenset((found.given | found.first_words) - found.folders),
+            frozenset(found.sure_places),
+            frozenset(found.first_words - found.given),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 

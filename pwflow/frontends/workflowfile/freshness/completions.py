@@ -17,6 +17,7 @@ from pwflow.frontends.workflowfile.freshness.places import Places
 from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task, upstream
+from pwflow.remote.patterns import Pattern
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
@@ -28,6 +29,8 @@ class Completions:
         self._places = places
         self._is_there = is_there
         self._made_before: PerList[Keys] = PerList()
+        self._sample_patterns = cache(self._find_sample_patterns)
+        self._of_no_sample = cache(_fitting_none)
         self._made_up_to = cache(self._outputs_up_to)
 
     def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> tuple[set[Keys], set[str]]:
@@ -65,23 +68,39 @@ class Completions:
                 found.append(keys)
         return found
 
-    def beside_outputs(self, task: Task, place: str, is_destination: bool) -> list[Keys] | None:
-        """What a task may read in a place that holds its outputs. None if its rule has declared what it reads there.
+    def given(self, task: Task, place: str, adds_no_wait: bool, is_by_chance: bool) -> list[Keys]:
+        """As `in_place`, where the task's text leaves doubt. With `adds_no_wait`, only outputs made before it count.
 
-        In a destination, which only tells the program where to write, other tasks write too and are not waited for.
+        A word may be a folder's name `is_by_chance`, as in `-O bam`. Other samples' files there then do not count.
         """
-        sources = [key for key in task.reads[:4] if is_in(place, key) and not self._plan.producers.get(key)]
-        if is_destination and not is_named_after(task, place) and any(is_named_after(task, key) for key in sources):
-            return None
-        contents = self._places.contents(place)
-        if is_destination or all(keys is contents.sources for keys in self.in_place(task, place)):
-            self._places.keep_for_outputs(place)
-        if not is_destination:
-            return self.in_place(task, place)
-        found = [self._places.contents(place).by_line.get(None, frozenset())]
-        if contents.by_line.keys() - {None, task.declaration.site}:
+        found, wildcards = [], task.wildcards or {}
+        for keys in self.in_place(task, place):
+            maker = self._plan.producers.get(next(iter(keys)))
+            if maker and adds_no_wait:
+                continue
+            if is_by_chance and (not maker or maker.has_wildcards or len(keys) > len(maker.makes)):
+                patterns = self._sample_patterns(frozenset(wildcards))
+                own = (pattern.fill(wildcards) for pattern in patterns if wildcards.keys() >= set(pattern.names))
+                found.append(keys.intersection(own))
+                keys = frozenset() if maker else self._of_no_sample(keys, patterns)
+            found.append(keys)
+        if adds_no_wait and self._places.contents(place).by_line.keys() - {None, task.declaration.site}:
             found += self._made_before.each(task.reads, partial(self._outputs_before, place), place)
         return found
+
+    def _find_sample_patterns(self, names: frozenset[str]) -> tuple[Pattern, ...]:
+        """The inputs and outputs of all rules that vary with one of these wildcards."""
+        paths = (path for rule in self._plan.registry.rules.all for path in (*rule.keys, *rule.declaration.input))
+        return tuple(path for path in paths if isinstance(path, Pattern) and not names.isdisjoint(path.names))
+
+    def may_read_beside_outputs(self, task: Task, place: str, is_destination: bool) -> bool:
+        """For a place that holds the task's outputs. A destination is there to tell the program where to write."""
+        sources = [key for key in task.reads[:4] if is_in(place, key) and not self._plan.producers.get(key)]
+        if is_destination and not is_named_after(task, place) and any(is_named_after(task, key) for key in sources):
+            return False  # its rule has declared what it reads there
+        if is_destination or all(keys is self._places.contents(place).sources for keys in self.in_place(task, place)):
+            self._places.keep_for_outputs(place)
+        return True
 
     def _outputs_before(self, place: str, reads: Sequence[str]) -> Keys:
         makers = set(filter(None, map(self._plan.producers.get, reads)))
@@ -98,6 +117,10 @@ def is_named_after(task: Task, path: str) -> bool:
     """Whether a path holds the value of one of the task's wildcards, as a word or at the end of one."""
     values = "|".join(map(re.escape, filter(None, (task.wildcards or {}).values())))
     return bool(values and re.search(rf"(?:(?<![A-Za-z0-9])|(?<=[A-Za-z])(?=\d))(?:{values})(?![A-Za-z0-9])", path))
+
+
+def _fitting_none(keys: Keys, patterns: Sequence[Pattern]) -> Keys:
+    return frozenset(key for key in keys if all(pattern.match(key) is None for pattern in patterns))
 
 
 def is_in(place: str, key: str) -> bool:

@@ -25,7 +25,7 @@ from pwflow.frontends.workflowfile.discovery.config_files import (
     is_text_format,
 )
 from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, in_folder, is_credential, may_be_script
-from pwflow.frontends.workflowfile.discovery.programs import is_to_fill
+from pwflow.frontends.workflowfile.discovery.programs import is_to_fill, names_place
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -34,6 +34,7 @@ from pwflow.model.paths import parents_of
 
 _is_for_results = re.compile(r"(?i)result|.*_out(?:put)?s?(?:_|dir|$)").match
 _PLACE = "place"  # a folder, or the start of names
+_SURE, _HANDED = "sure", "handed"  # the places for `sure_places` and `guessed` in `References`
 _CHOICE = re.compile(r"(?<![^\s+])([\w/]+)=([\w/-]+)")
 _NAME_IN_CODE = re.compile(r"""(?<=["'.${])[A-Za-z_][\w-]*""")
 _START = 2**15
@@ -76,6 +77,7 @@ class TaskTexts(Protocol):
 
     def is_made(self, key: str) -> bool: ...
     def may_be_made(self, key: str) -> bool: ...
+    def is_for_outputs(self, place: str) -> bool: ...
     def has_record(self, key: str) -> bool: ...
     def in_own_text(self, task: Task) -> References: ...
     def code_of(self, task: Task) -> str: ...
@@ -119,6 +121,9 @@ class ListedFiles:
                 vague[kind].add(key)
         globs, computed, given = (frozenset(vague[kind]) for kind in ("glob", "computed", _PLACE))
         others = NOTHING._replace(variables=variables, globs=globs, computed=computed, given=given)
+        if vague[_SURE] or vague[_HANDED]:
+            guessed = frozenset((key, "") for key in vague[_HANDED])
+            others = others._replace(sure_places=frozenset(vague[_SURE]), guessed=guessed)
         if not task.has_wildcards:
             return Listed(found, set(), sheets, others)
         parts = [self._parts.get(some, self._split_by_sample) for some in found]
@@ -182,8 +187,12 @@ class ListedFiles:
                     continue
                 if kind != _PLACE or not (named.in_any_folder and os.path.isdir(key)):
                     yield kind, key
+                    if kind == _PLACE and names_place(setting):
+                        yield _SURE, key
                 elif key not in own_folders:
-                    yield from (in_folder(key, tail) for tail in named.in_any_folder)
+                    yield _HANDED, key
+                    if not self._tasks.is_for_outputs(key):
+                        yield from (in_folder(key, tail) for tail in named.in_any_folder)
 
     def _scripts(self, task: Task, named: References) -> list[str]:
         keys = (key for key in (*named.files, *task.reads[:LONG_LIST]) if key[0] != "/" and may_be_script(key))
@@ -236,7 +245,7 @@ class ListedFiles:
             if kind == "path" and self._tasks.is_made(key):
                 if not plan.registry.outputs_with_log(key) and (maker := plan.maker_of(key)):
                     by_line[maker.declaration.site].append(entry)
-            elif kind != "path" or os.path.isdir(key) or self._starts_names(key):
+            elif kind != "path" or os.path.isdir(key) or plan.outputs_like(key + "/") or self._starts_names(key):
                 if not (is_to_fill(setting) or _is_for_results(setting) or (kind != "path" and is_credential(setting))):
                     vague[setting].add((_PLACE if kind == "path" else kind, key))
             elif not self._tasks.may_be_made(key):

@@ -135,19 +135,22 @@ class Mentions:
 
     def _with_given(self, task: Task, named: References, names_output: bool) -> References:
         """Add the files in the folders, or with the starts of names, that the task passes on."""
-        given, guesses = set(), set[Keys]()
-        for place in self._filled([*named.given], task.wildcards or {}):
+        given, guesses, wildcards = set(), set[Keys](), task.wildcards or {}
+        sure, first_words = (self._filled([*places], wildcards) for places in (named.sure_places, named.first_words))
+        is_one_of_many = task.has_wildcards or self._plan.count_of_line(task) > 1
+        for place in self._filled([*named.given], wildcards):
             if place in task.reads or place in task.makes or self.is_untracked(task, place):
                 continue
+            # A place that is named twice, as in `multiqc qc -o qc`, is not only the one to write in.
+            is_destination = not (names_output or place in named.written)
             if any(is_in(place, key) for key in task.makes):
-                # A place that is named twice, as in `multiqc qc -o qc`, is not only the one to write in.
-                is_destination = not (names_output or place in named.written)
-                found = self._completions.beside_outputs(task, place, is_destination)
+                if not self._completions.may_read_beside_outputs(task, place, is_destination):
+                    continue
             else:
-                found = self._completions.in_place(task, place)
-            if found is not None:
-                given.add(place)
-                guesses.update(found)
+                is_destination = False
+            given.add(place)
+            is_by_chance = is_one_of_many and not ("/" in place or place in sure)
+            guesses.update(self._completions.given(task, place, is_destination or place in first_words, is_by_chance))
         named = named._replace(given=frozenset(given), gathered=named.gathered | given)
         return self._with_guesses(task, named, guesses, follow=False)
 
@@ -404,6 +407,9 @@ class Mentions:
         if output := next(filter(self.is_made, self._plan.locations.chain(key)), None):
             self.links.setdefault(output, set()).add(key)
         return output
+
+    def is_for_outputs(self, place: str) -> bool:
+        return self.places.is_for_outputs(place)
 
     def has_record(self, key: str) -> bool:
         return self._records.knows(key)

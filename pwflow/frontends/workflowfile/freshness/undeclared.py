@@ -136,6 +136,7 @@ class Undeclared:
             starts = {path: self._find(path.rstrip("/")) for path in value.get("unseen", ())}
             places = value.get("places", {})
             places |= {key + "/**" * path.endswith("/"): "" for path, key in starts.items() if key}
+            places |= dict.fromkeys(filter(os.path.isdir, filter(None, found.values())), "")
             unseen = [path for path, key in starts.items() if not key]
             self._recorded[reference] = Recorded(files, globs, variables, links, absent, listed, places, unseen, lists)
         return self._recorded[reference]
@@ -425,7 +426,8 @@ class Undeclared:
             paths = [key, *(folder for folder in parents_of(key) if maker and folder in maker.makes)]
             if maker and maker.status != UNLISTED and all(keys.isdisjoint(paths) for keys in known):
                 if not (self.is_written(key) or self._is_absent(key) or task in self._above(maker)):
-                    yield key
+                    if maker in self._stat_cache.to_be_made or not self._mentions.places.was_there(key, task):
+                        yield key
             elif not maker and all(key not in keys for keys in known) and self._is_new_source(task, recorded, key):
                 yield key
 

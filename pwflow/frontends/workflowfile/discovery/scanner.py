@@ -133,6 +133,7 @@ class Scanner:
         files = frozenset(self.disk.output_at(key) or key for key in found.files - found.globs)
         written, variables = frozenset(found.written), frozenset(found.variables)
         runs, appended = frozenset(found.runs), frozenset(found.appended)
+        first_words = frozenset(found.first_words - found.given)
         guessed = self._read_in_folders(found)
         # A glob with one possible match tells whether that exists, even if it is a folder.
         globs = frozenset([*found.globs, *map(glob.escape, found.tested - found.folders - found.written)])
@@ -146,7 +147,7 @@ class Scanner:
             frozenset(found.in_any_folder),
             frozenset((found.given | found.first_words) - found.folders),
             frozenset(found.sure_places),
-            frozenset(found.first_words - found.given),
+            first_words,
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 

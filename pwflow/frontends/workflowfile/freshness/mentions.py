@@ -150,7 +150,8 @@ class Mentions:
                 is_destination = False
             given.add(place)
             is_by_chance = is_one_of_many and not ("/" in place or place in sure)
-            guesses.update(self._completions.given(task, place, is_destination or place in first_words, is_by_chance))
+            adds_no_wait = is_destination or (is_one_of_many and place in first_words)
+            guesses.update(self._completions.given(task, place, adds_no_wait, is_by_chance))
         named = named._replace(given=frozenset(given), gathered=named.gathered | given)
         return self._with_guesses(task, named, guesses, follow=False)
 

@@ -20,7 +20,7 @@ escaped as in Python. A task's key is its first output, or `make:TARGET` on a cl
     G     a task's log      `new`, or SIZE MTIME of the file that was set aside for it
     X     a task            a digest of each output's last `._fail_` copy
     P     a file            SIZE MTIME FOLDER'S-INODE, if tasks have left it in a folder that they were given
-    P     `visit DIGEST/`   while attempts may write in such a folder: since when, and its sources
+    P     `visit DIGEST/`   while attempts may write in such a folder: since when, and the files that it had
     P     `output DIGEST/`  nothing; the folder had no source when tasks began to write in it
     Y     `synced`          all D records above have their outputs on disk, but for the tasks listed
     Y     `damaged`         when damage was last found, in ns

@@ -568,3 +568,15 @@ def test_a_folder_that_a_config_file_names_counts_once_it_appears(project, fille
     project.write("plugins/1", "1")
     project.run("out")
     assert project.read("out") == "1"
+
+
+def test_an_edit_during_the_run_counts_in_a_file_that_a_word_fits_by_chance(project, filler):
+    tool = filler(f"cat $3; echo > {project.scratch}/read; until [ -e {project.scratch}/go ]; do sleep 0.02; done")
+    project.write("model.txt", "old")
+    project.workflow(f'file("out", [], "{tool} --mode model model.txt > {{output}}")')
+    run = project.start("out")
+    project.await_file(project.scratch / "read")
+    project.write("model.txt", "new")
+    (project.scratch / "go").touch()
+    run.wait(0)
+    assert project.read("out") == "new"

@@ -140,7 +140,7 @@ def stamp_directory(path: str, entries: Entries, hash_limit: int) -> Stamp:
     return size, mtime, digest(names + str(contents)) if all(contents) else ""
 
 
-def walk(root: str, as_format_1: bool = False) -> Entries:
+def walk(root: str, as_format_1: bool = False, only_readable: bool = False) -> Entries:
     """Everything under `root` in order of name, with None for directories. Links are followed where they can be.
 
     The records of format 1 were made from walks that entered no linked folder, and left out only `.pwflow*`.
@@ -150,6 +150,8 @@ def walk(root: str, as_format_1: bool = False) -> Entries:
     entered: set[str] = set()
     while folders:
         folder = folders.pop()
+        if only_readable and not os.access(os.path.join(root, folder), os.R_OK | os.X_OK):
+            continue
         with os.scandir(os.path.join(root, folder)) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
         for entry in entries:

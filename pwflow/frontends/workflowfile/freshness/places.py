@@ -1,7 +1,7 @@
 """Lists the files in a *place*, any of which a task may read, and tells sources there from what tasks have left.
 
 A place is a folder or a start of names that a program is given, as in `-x index/hg38`, or else a glob. The program may
-as well write there. So a file that appears while its attempts run is taken for the tasks' own, and never counts.
+as well write there. So a file that appears while its attempts run is taken for the tasks' own until it is edited.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from pwflow.frontends.workflowfile.discovery.process import (
     language_of_suffix,
     lists_top_folder,
 )
+from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
@@ -46,6 +47,7 @@ ByLine = dict[object, Keys]
 class Contents(NamedTuple):
     by_line: ByLine
     sources: Keys
+    loose: Keys  # the files there that no task makes or has left, whether or not they count as sources
     stamp: str  # for sources that are too many to be in `by_line`, a digest of their names, sizes and mtimes
     token: str  # it changes with the stamp, and when a file joins the place
     is_filled: bool  # it holds files that tasks have left
@@ -55,7 +57,7 @@ class _Visit(NamedTuple):
     """A place in which attempts may be writing. The journal has it too, in case the master is killed."""
 
     since: int
-    sources: Keys
+    loose: Keys  # as in `Contents`, at that time
 
 
 class Places:
@@ -85,15 +87,15 @@ class Places:
     def contents(self, place: str) -> Contents:
         if place not in self._contents:
             if place not in self._visits and (saved := self._table.get(_visit_key(place))):
-                since, sources = json.loads(saved)
-                self._end_dead_visit(place, _Visit(since, frozenset(sources)))
+                since, loose = json.loads(saved)
+                self._end_dead_visit(place, _Visit(since, frozenset(loose)))
             self._contents[place] = self._list(place)
         return self._contents[place]
 
     def _end_dead_visit(self, place: str, visit: _Visit) -> None:
         present = self._present(place).keys()
-        if present.isdisjoint(self._table):
-            self._in_doubt |= present - visit.sources
+        if present.isdisjoint(self._table.keys()):
+            self._in_doubt |= present - visit.loose
         else:
             self._claim_new(place, visit)
         self._journal.remove(PLACES, _visit_key(place))
@@ -112,25 +114,26 @@ class Places:
 
     def _list(self, place: str) -> Contents:
         if self._is_made(place):
-            return Contents({}, frozenset(), "", "", False)
+            return Contents({}, frozenset(), frozenset(), "", "", False)
         present = self._present(place)
+        own = set(filter(self.owns, present if place in self._visits else self._table.keys() & present))
+        is_chance = False
         if "*" in place:
             planned = [key for keys in self.planned(place).values() for key in keys]
         elif not ((planned := self._plan.outputs_like(place + "/")) or os.path.isdir(place)):
             planned = self._plan.outputs_like(place + ".")
-            if "/" not in place and len({*present, *planned}) < 2:  # a bare word may fit one name by chance
-                present, planned = {key: present[key] for key in present if key in self._table}, []
-        own = set(filter(self.owns, present if place in self._visits else self._table.keys() & present))
+            is_chance = "/" not in place and len({*present, *planned}) < 2  # a bare word may well fit one name
         by_line = self._by_line({*present, *planned} - own)
-        sources, stamp = by_line.pop(None, frozenset()), ""
-        if _output_key(place) in self._table and (own or by_line):
+        sources = loose = by_line.pop(None, frozenset())
+        stamp, by_line = "", {} if is_chance else by_line
+        if is_chance or (_output_key(place) in self._table and (own or by_line)):
             sources = frozenset()
         if len(sources) > _MOST_LISTED:
             stamp = digest(str([(key, present[key].st_size, present[key].st_mtime_ns) for key in sorted(sources)]))
         elif sources:
             by_line[None] = sources
         token = digest(stamp + str(sorted(key for keys in by_line.values() for key in keys)))
-        return Contents(by_line, sources, stamp, token, bool(own))
+        return Contents(by_line, sources, loose, stamp, token, bool(own))
 
     def _present(self, place: str) -> dict[str, os.stat_result]:
         found: list[tuple[str, os.stat_result | None]] = []
@@ -139,8 +142,8 @@ class Places:
             keys = [key for key in self._listings.glob(place) if not (place[-1] == "*" and language_of_suffix(key))]
             found = [(key, _status(key)) for key in keys]
         elif os.path.isdir(place):
-            with suppress(OSError):  # the task itself will report it
-                found = [(f"{place}/{name}", status) for name, status in walk(place)]
+            with suppress(OSError):  # a task has just removed it
+                found = [(f"{place}/{name}", status) for name, status in walk(place, only_readable=True)]
         else:
             found = [(key, _status(key)) for key in self._disk.with_endings(place)]
         files = ((key, status) for key, status in found if status and S_ISREG(status.st_mode))
@@ -175,7 +178,8 @@ class Places:
 
     def _is_new(self, key: str, status: os.stat_result, visit: _Visit) -> bool:
         """Whether tasks have written this file during a visit."""
-        if key in visit.sources and not (key in self.changed_before or key in self._in_doubt):
+        is_doubted = key in self._in_doubt or (key in self.changed_before and not is_settings_file(key))
+        if key in visit.loose and not is_doubted:
             return False
         return S_ISREG(status.st_mode) and visit.since < status.st_ctime_ns <= time_ns() and not self._is_made(key)
 
@@ -204,11 +208,11 @@ class Places:
                         self._contents[place] = now
             self._visitors[place][line] = may_write
             if may_write and place not in self._visits:
-                visit = _Visit(began - CLOCK_TICK, self.contents(place).sources)
+                visit = _Visit(began - CLOCK_TICK, self.contents(place).loose)
                 if is_late:
-                    visit = visit._replace(sources=frozenset(key for key in visit.sources if self.was_there(key, task)))
+                    visit = visit._replace(loose=frozenset(key for key in visit.loose if self.was_there(key, task)))
                 self._visits[place] = visit
-                self._journal.put(PLACES, _visit_key(place), to_json([visit.since, sorted(visit.sources)]))
+                self._journal.put(PLACES, _visit_key(place), to_json([visit.since, sorted(visit.loose)]))
 
     def end(self, task: Task, places: Iterable[str]) -> None:
         """Call when an attempt has succeeded."""
@@ -253,7 +257,7 @@ class Places:
                 self.claim(key)
             is_filled |= key in self._table
         if is_filled and "*" not in place and _output_key(place) not in self._table:
-            if all(map(_is_placeholder, visit.sources - self._in_doubt)):
+            if all(map(_is_placeholder, visit.loose - self._in_doubt)):
                 self._journal.put(PLACES, _output_key(place), "")
         if is_filled and place in self._contents:
             self._contents[place] = self._contents[place]._replace(is_filled=True)

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 _RUNS_A_MAKE = r"\$[({]MAKE[)}]|(?<![\w.-])(g?make|pwflow)(?![\w./-])"
 _COPIERS = "cp|scp|rsync|rclone|sync|pax"
 _READERS = f"{_COPIERS}|find|grep|du|tree|7z|7za|jar|bsdtar|zipfile|tarfile|docker|podman|mksquashfs|mkisofs|xorriso"
-_is_package = re.compile(
+_PACKAGE = (
     r"\.(?:tar(?:\.\w+)?|t[gbx]z2?|zip|7z|whl|deb|rpm|iso)$|^(?:[sb]?dist(?:-\w+)?|tarball|package|archive|release)$"
-).search
+)
 
 
 @lru_cache(256)
@@ -187,8 +187,8 @@ class TargetMarks:
 
 
 def _may_read_all(job: MakeJob, folder: str) -> bool:
-    """The target's name tells of a packer that is not known here, such as a project's own script."""
-    is_package = _is_package(job.target.name) and not job.runs_make
+    """Whether a job may read the whole folder. A target such as `dist` shows that even for an unknown program."""
+    is_package = re.search(_PACKAGE, job.target.name) and not job.runs_make
     return bool(is_package) or any(_reads_all(" ".join(each.argv), folder) for each in job.commands)
 
 

@@ -44,7 +44,7 @@ _REFERENCE = re.compile(
 _DEEPEST_REFERENCE, _LONGEST_VALUE, _SHORT = 4, 1000, 1000
 _LONGEST, _LONGEST_SETTINGS = 2**25, 2**14
 _TO_SPACES = str.maketrans(dict.fromkeys(",;:=\"'[]{}<>()/\\", " "))
-ANY_SETTING = "*"
+ANY_SETTING = "*"  # the setting of a path that was found without parsing, and so counts for every reader
 
 Kind = Literal["path", "glob", "computed"]
 
@@ -83,8 +83,7 @@ class ConfigReader:
 
     def read(self, key: str, limit: int, only_whole_values: bool) -> tuple[list[Entry], set[str]]:
         """The paths in the first bytes of a file, and the variables of the environment that it refers to."""
-        data = _start_of(key, limit)
-        text = data.decode(json.detect_encoding(data), "replace")
+        text = _decoded(_start_of(key, limit))
         may_list = is_named_like_list(key) or key.endswith(_OF_SETTINGS) or len(text) < _SHORT or _may_hold_path(text)
         if "\0" in text or not may_list:
             return [], set()
@@ -167,8 +166,12 @@ def _with_references_filled(text: str) -> tuple[str, set[str]]:
     return filled(text, _DEEPEST_REFERENCE), variables
 
 
+def _decoded(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), "replace")
+
+
 def _words_of(data: bytes) -> set[str]:
-    text = data.decode(json.detect_encoding(data), "replace")
+    text = _decoded(data)
     return set() if "\0" in text else set(text.translate(_TO_SPACES).split())
 
 

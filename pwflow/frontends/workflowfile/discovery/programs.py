@@ -54,7 +54,7 @@ is_to_fill = re.compile(
 ).match
 """Whether an option, a setting or a variable gives a folder to write in, as `--outdir` does and `--outgroup` not."""
 names_place = re.compile(r"(?i)dir|folder|path|root|panel|^-*(?:[di]|in|inputs?)$").search
-"""Whether one of those surely gives a place, and not a format or a label that happens to be a folder's name."""
+"""Whether such a name surely gives a folder, and not a format or a label that happens to be a folder's name."""
 SETTINGS_ENDINGS = "ya?ml|toml|ini|cfg|conf|opts?"
 is_settings_file = re.compile(rf"\.(?:{SETTINGS_ENDINGS}|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -203,10 +203,15 @@ def _give(process: Process, arguments: Sequence[str]) -> None:
     glued = [("", word[2:]) for word in arguments if word[:1] == "-" and os.path.isdir(process.key(word[2:]) or "")]
     for name, word in (*_places_to_read(arguments), *exported, *glued, ("", ".")):
         for path in {word, *re.split("[,:]", word)} if "://" not in word else ():
-            if process.key(path) not in found.written:  # or an earlier command has cleared it
-                process.note_place(path, found.given)
-                if "/" in path or names_place(name):
-                    process.note_place(path, found.sure_places)
+            if process.key(path) not in found.written:  # a folder that an earlier command removes holds no input
+                _note_place(process, name, path, found.given)
+
+
+def _note_place(process: Process, option: str, path: str, places: set[str]) -> None:
+    """Also notes whether the word is surely a path, as a slash or its option may show."""
+    process.note_place(path, places)
+    if "/" in path or names_place(option):
+        process.note_place(path, process.found.sure_places)
 
 
 def _may_give_place(variable: str) -> bool:
@@ -220,9 +225,7 @@ def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
     if fills_folder and arguments[1:] and not any(word.startswith("-") for word in arguments):
         arguments = arguments[:-1]  # as with cp, the last one is where the results go
     for option, path in _places_to_read(arguments):
-        process.note_place(path, found.handed)
-        if "/" in path or names_place(option):
-            process.note_place(path, found.sure_places)
+        _note_place(process, option, path, found.handed)
 
 
 def _is_output(option: str, value: str) -> bool:

@@ -60,7 +60,7 @@ class References(NamedTuple):
     in_any_folder: frozenset[str] = frozenset()  # what it reads in a folder that it is told of, for `in_folder`
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
     sure_places: frozenset[str] = frozenset()  # those of `given` that are spelled or announced as paths
-    first_words: frozenset[str] = frozenset()  # those that are more likely subcommands
+    first_words: frozenset[str] = frozenset()  # those of `given` that may be subcommands
     gathered: frozenset[str] = frozenset()  # the places, as `Places` has them, in which it may read any file
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
 

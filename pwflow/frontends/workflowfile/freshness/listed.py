@@ -59,7 +59,7 @@ class _Listing(NamedTuple):
     rows: dict[str, list[str]]  # for each value, the sources on its lines
     vague: dict[str, set[tuple[str, str]]]  # by setting, the globs, templates and places, each with its kind
     variables: frozenset[str]
-    places: Keys  # all of those, if it is a long sheet
+    places: Keys  # for a long sample sheet, all the keys in `vague`
     is_table: bool  # it has no settings that a script could name
 
 

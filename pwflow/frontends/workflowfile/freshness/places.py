@@ -50,7 +50,7 @@ class Contents(NamedTuple):
     loose: Keys  # the files there that no task makes or has left, whether or not they count as sources
     stamp: str  # for sources that are too many to be in `by_line`, a digest of their names, sizes and mtimes
     token: str  # it changes with the stamp, and when a file joins the place
-    is_filled: bool  # it holds files that tasks have left
+    is_filled: bool  # True if it holds undeclared files that tasks have left
 
 
 class _Visit(NamedTuple):
@@ -167,7 +167,7 @@ class Places:
 
     def owns(self, key: str) -> bool:
         """Whether tasks have left this file in a place, and nobody has edited it since. A copy keeps only its size."""
-        visits = [*filter(None, map(self._visits.get, (*parents_of(key), *_stems(key))))] if self._visits else []
+        visits = [*filter(None, map(self._visits.get, (*parents_of(key), *stems_of(key))))] if self._visits else []
         if not (left := self._table.get(key)):  # the next look may be going to claim it
             status = _status(key) if visits else None
             return status is not None and any(self._is_new(key, status, visit) for visit in visits)
@@ -287,7 +287,8 @@ def _output_key(place: str) -> str:
     return f"output {digest(place)}/"
 
 
-def _stems(key: str) -> list[str]:
+def stems_of(key: str) -> list[str]:
+    """The path up to each of its dots."""
     return [key[:dot] for dot, sign in enumerate(key) if sign == "."]
 
 

@@ -29,7 +29,7 @@ from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
 from pwflow.frontends.workflowfile.freshness.completions import is_in, is_named_after
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
-from pwflow.frontends.workflowfile.freshness.places import start_of
+from pwflow.frontends.workflowfile.freshness.places import CLOCK_TICK, start_of, stems_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
 from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
@@ -61,7 +61,6 @@ class Recorded(NamedTuple):
 _NOTHING = Recorded([], {}, {}, {}, [], [], {}, [], [])
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
 _words = re.compile(r"[^\W_]+").findall
-_TICK = 0.01  # seconds by which the times of files may lag
 _SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
 
@@ -361,7 +360,7 @@ class Undeclared:
         named, seconds, made = self._mentions.of(task), record.seconds, record.outputs[0].mtime / 1e9
         if not (seconds and named.is_opaque):
             return {}
-        start, end = (int((made + lag) * 1e9) for lag in (-seconds - _TICK, min(seconds, _SLACK) + _TICK))
+        start, end = int((made - seconds) * 1e9) - CLOCK_TICK, int((made + min(seconds, _SLACK)) * 1e9) + CLOCK_TICK
         keys, written = self.files(task, named), {}
         for by_age in map(self._by_age, named.lists if named.given else ()):
             keys += [key for _, key in by_age[bisect_left(by_age, (start,)) : bisect_left(by_age, (end,))]]
@@ -389,7 +388,7 @@ class Undeclared:
         files, globs, variables, links, *_, lists = self.recorded(record)
         changed, to_be_made = self._compare([e for e in files if self.counts(task, e[0]) and e[0] not in task.reads])
         changed = [key for key in changed if self._change_counts(task, key)]
-        changed += [place for place in self._restamped(self.recorded(record)) if self.counts(task, place)]
+        changed += [place for place in self._changed_large_places(self.recorded(record)) if self.counts(task, place)]
         properties = task.declaration.properties
         for reference in lists:
             if task.name not in self._mentions.comes_before.get(self.keys_in(reference), ()):
@@ -406,7 +405,7 @@ class Undeclared:
         to_be_made = [key for key in dict.fromkeys(to_be_made) if key not in task.reads[:LONG_LIST]]
         return [*dict.fromkeys(changed)], to_be_made, [name for name in names if self.counts_variable(task, name)]
 
-    def _restamped(self, recorded: Recorded) -> list[str]:
+    def _changed_large_places(self, recorded: Recorded) -> list[str]:
         """The places with too many files to list, of which any has changed."""
         contents = self._mentions.places.contents
         return [place for place, stamp in recorded.places.items() if stamp != contents(place).stamp]
@@ -440,7 +439,7 @@ class Undeclared:
         return False
 
     def _is_of_other_sample(self, task: Task, place: str, key: str) -> bool:
-        """Whether a file is of the same kind as one that is named after the task in that place, and is not itself."""
+        """Whether a file is not named after the task, while another in that place with the same ending is."""
         if not task.has_wildcards or "*" in place or is_named_after(task, key):
             return False
         ending, sources = os.path.splitext(key)[1], self._mentions.places.contents(place).sources
@@ -470,7 +469,9 @@ class Undeclared:
 
     def _compare_list(self, reference: str) -> tuple[list[str], list[str]]:
         changed, to_be_made = self._compare(self.load(reference).files)
-        return [key for key in changed if not self.is_written(key)] + self._restamped(self.load(reference)), to_be_made
+        return [key for key in changed if not self.is_written(key)] + self._changed_large_places(
+            self.load(reference)
+        ), to_be_made
 
     def _change_counts(self, task: Task, key: str) -> bool:
         """An edit by hand counts. So does a new version of a side file that one of the task's own inputs came with."""
@@ -495,8 +496,7 @@ class Undeclared:
             from pwflow.remote.files.side_files import starts_of
 
             writers = self._mentions.writes.writers_of(key)
-            stems = [key[:dot] for dot, sign in enumerate(key) if sign == "."]
-            makers = {*map(self._plan.producers.get, [*writers, *stems, *task.reads[:LONG_LIST]])}
+            makers = {*map(self._plan.producers.get, [*writers, *stems_of(key), *task.reads[:LONG_LIST]])}
             for maker in filter(None, makers):
                 # A missing output is made or fetched anyway, and its side files with it.
                 comes_when_needed = maker.temps or not all(map(os.path.lexists, maker.makes))

@@ -233,7 +233,9 @@ class Run:
         if (redo := costly_redo(loaded)) and not (self._settings.cache and _begins_in_cache(loaded, redo[0])):
             tasks, seconds, example = redo
             work = f"{show_duration(seconds)} of recorded work in {count(len(tasks), 'task')}"
-            self._note(f"about to redo {work}, only because an action or parameter changed ({example})")
+            self._note(
+                f"about to redo {work}, only because an action, a parameter or an undeclared file changed ({example})"
+            )
         return bool(redo)
 
     def _run_master(self, loaded: LoadedWorkflow, folder: StateFolder) -> Result:

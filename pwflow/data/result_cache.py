@@ -70,6 +70,8 @@ class Uses(NamedTuple):
     variables: list[str]
     ignored: list[str]  # the files that it names but writes itself
     leads: Sequence[Sequence[str]] = ()  # the paths that its lists and config files hold, as `Surroundings` gives them
+    places: Sequence[str] = ()  # the folders that it gave to programs, where `files` cannot vouch for all they hold
+    unseen: Sequence[str] = ()  # such folders that were missing, with a digest for each name
 
 
 class CacheEntry(NamedTuple):

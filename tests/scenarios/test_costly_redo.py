@@ -28,7 +28,8 @@ def on_terminal(project, typed, *args, status=0):
 def test_a_costly_redo_is_announced_and_goes_on_without_a_terminal(costly):
     costly.edit("-n1", "-n2")
     run = costly.run()
-    assert "of recorded work in 2 tasks, only because an action or parameter changed (mid: its command" in run.err
+    cause = "only because an action, a parameter or an undeclared file changed"
+    assert f"of recorded work in 2 tasks, {cause} (mid: its command" in run.err
     assert "go on?" not in run.err
     assert run.ran == ["end", "mid"]
 

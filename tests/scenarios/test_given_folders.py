@@ -256,16 +256,6 @@ def test_a_folder_of_many_files_counts_and_may_be_written_in(project, filler, fi
         assert project.run().ran == []
 
 
-def test_the_cache_tells_apart_the_states_of_a_folder_too_large_to_list(project, filler, tmp_path):
-    for number in range(10_001):
-        project.write(f"index/{number}")
-    project.workflow(f'file("out", [], "{filler("cat index/7")} -i index > {{output}}")')
-    for text in ("old", "new"):
-        project.write("index/7", text)
-        project.run("out", "--cache", str(tmp_path / "cache"))
-        assert project.read("out") == text
-
-
 def test_sources_and_earlier_outputs_count_in_the_folder_of_the_tasks_outputs(project, filler):
     project.write("case/model", "1")
     project.write("points", "2")
@@ -492,16 +482,38 @@ def test_a_sweep_that_leaves_checkpoints_runs_once_for_each_edit(project, filler
         assert project.read("checkpoints/2/best") == text
 
 
-@pytest.mark.parametrize("declared", ['"reads/{id}_R1.fq"', "[]"])
-def test_a_new_sample_in_a_folder_of_samples_reruns_no_other(project, filler, declared):
+@pytest.mark.parametrize("declared", ['"reads/{id}.fq"', "[]"])
+@pytest.mark.parametrize("arguments", ["--dir reads/ {id}", "--normals reads {id}", "reads {id}", "{id} reads"])
+def test_a_new_sample_in_a_folder_of_samples_reruns_the_others(project, filler, declared, arguments):
     project.workflow(f"""
-        rule("out/{{id}}", {declared}, "{filler("cat reads/$3*")} --fastqs reads {{id}} > {{output}}")
-        task("default", [f"out/{{found.id}}" for found in match("reads/{{id}}_R1.fq")])
+        rule("out/{{id}}", {declared}, "{filler("cat reads/*")} {arguments} > {{output}}")
+        task("default", [f"out/{{found.id}}" for found in match("reads/{{id}}.fq")])
     """)
-    for name in ("s1_R1", "s2_R1", "s1_R2"):
-        project.write(f"reads/{name}.fq", name)
-        assert project.run().ran == [f"out/{name[:2]}"]
-    assert project.read("out/s1") == "s1_R1s1_R2"
+    for name, text, result in ("s1", "1", "1"), ("s2", "2", "12"), ("s2", "x", "1x"):
+        project.write(f"reads/{name}.fq", text)
+        project.run()
+        assert project.read("out/s1") == result
+    assert project.run().ran == []
+
+
+def test_a_rule_that_reads_only_its_own_sample_there_can_say_so(project, filler):
+    tool = filler("cat reads/$3*")
+    project.workflow(f"""
+        rule("out/{{id}}", "reads/{{id}}.fq", "{tool} --fastqs reads {{id}} > {{output}}", untracked="reads/")
+        task("default", [f"out/{{found.id}}" for found in match("reads/{{id}}.fq")])
+    """)
+    for name, text in ("s1", "old"), ("s2", "old"), ("s1", "new"):
+        project.write(f"reads/{name}.fq", text)
+        assert project.run().ran == [f"out/{name}"]
+
+
+def test_a_costly_redo_for_a_new_file_there_is_announced(project, env):
+    project.write("pwflow.yml", "ask_over: 0")
+    project.write("reads/1")
+    project.workflow('rule("out/{id}", [], "tool --dir reads > {output}")')
+    project.run("out/a", env=env)
+    project.write("reads/2")
+    assert "an undeclared file changed (out/a: its input reads/2 changed)" in project.run("out/a", env=env).err
 
 
 def test_the_cache_does_not_serve_the_reader_of_what_a_program_has_left(project, env, filler, tmp_path):
@@ -517,7 +529,8 @@ def test_the_cache_does_not_serve_the_reader_of_what_a_program_has_left(project,
 
 
 @pytest.mark.parametrize(
-    "arguments", ["stats {input}", "reads {input}", "sort -O bam {input}", "--title reads {input}", "c.yml {input}"]
+    "arguments",
+    ["stats {input}", "sort -O bam {input}", "--aligner bam {input}", "--title reads {input}", "c.yml {input}"],
 )
 def test_a_word_that_is_a_folders_name_by_chance_ties_no_samples_together(project, filler, arguments):
     project.write("c.yml", "format: bam\n")
@@ -533,12 +546,13 @@ def test_a_word_that_is_a_folders_name_by_chance_ties_no_samples_together(projec
         assert project.run().ran == [f"stats/{name}"]
 
 
-@pytest.mark.parametrize("arguments", ["--dir bam", "-x bam/", "c.yml"])
-def test_the_other_samples_count_where_a_word_is_surely_a_folder(project, filler, arguments):
-    project.write("c.yml", "bam_dir: bam\n")
+@pytest.mark.parametrize("arguments", ["--normals bam", "-O bam/", "c.yml", "bam {input}", "{input} bam"])
+@pytest.mark.parametrize("wrapper", ["", "nice"])
+def test_the_other_samples_count_where_nothing_shows_that_a_word_is_no_folder(project, filler, arguments, wrapper):
+    project.write("c.yml", "normals: bam\n")
     project.workflow(f"""
         rule("bam/{{id}}", "reads/{{id}}", "cp {{input}} {{output}}")
-        rule("out/{{id}}", "bam/{{id}}", "{filler("cat bam/*")} {arguments} > {{output}}")
+        rule("out/{{id}}", "bam/{{id}}", "{wrapper} {filler("cat bam/*")} {arguments} > {{output}}")
         task("default", [f"out/{{found.id}}" for found in match("reads/{{id}}")])
     """)
     project.write("reads/s1", "1")
@@ -580,3 +594,83 @@ def test_an_edit_during_the_run_counts_in_a_file_that_a_word_fits_by_chance(proj
     (project.scratch / "go").touch()
     run.wait(0)
     assert project.read("out") == "new"
+
+
+def rewrite(path, text):
+    """An edit that keeps the file's size and mtime."""
+    before = path.stat()
+    path.write_text(text)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def fill(folder, size=3):
+    """Makes a folder with too many files to list one by one."""
+    folder.mkdir(parents=True)
+    for number in range(10_001):
+        (folder / str(number)).write_text("old".ljust(size))
+
+
+@pytest.mark.parametrize("size", [3, 2000], ids=["read whole", "sampled"])
+def test_a_folder_of_many_files_shows_a_hidden_edit_but_not_a_copy_or_a_new_mode(project, filler, size):
+    fill(project / "data/index", size)
+    project.workflow(f'file("out", [], "{filler("cat data/index/7")} -i data/index > {{output}}")')
+    project.run("out")
+    for command in ("chmod -R g+w data", "mv data was; cp -a was data; rm -r was"):
+        subprocess.run(command, shell=True, cwd=project.path, check=True)
+        assert project.run("out").ran == []
+    rewrite(project / "data/index/7", "new".ljust(size))
+    assert project.run("out").ran == ["out"]
+    assert project.read("out").strip() == "new"
+    assert project.run("out").ran == []
+
+
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_an_edit_among_many_files_while_the_task_runs_is_neither_kept_nor_cached(project, filler, is_put_back):
+    fill(project / "index")
+    steps = [f"echo > {project.scratch}/at{n}; until [ -e {project.scratch}/go{n} ]; do sleep 0.02; done" for n in "12"]
+    project.workflow(f'file("out", [], "{filler(f"{steps[0]}; cat index/7; {steps[1]}")} -i index > {{output}}")')
+    cache = "--cache", str(project.scratch / "cache")
+    run = project.start("out", *cache)
+    for step, text in ("1", "new"), ("2", "old" if is_put_back else "3rd"):
+        project.await_file(project.scratch / f"at{step}")
+        rewrite(project / "index/7", text)
+        (project.scratch / f"go{step}").touch()
+    run.wait(0)
+    assert project.read("out") == text
+    rewrite(project / "index/7", "old")
+    project.run("out", *cache)
+    assert project.read("out") == "old"
+
+
+def test_the_cache_knows_a_folder_of_many_files_by_its_content(project, filler):
+    tool = filler(f"cat index/7; echo >> {project.scratch}/runs")
+    project.workflow(f'file("out", [], "{tool} -i index > {{output}}")')
+    cache = "--cache", str(project.scratch / "cache")
+    fill(project / "index")
+    for text, runs in ("old", 1), ("new", 2), ("old", 2):
+        rewrite(project / "index/7", text)
+        project.run("out", *cache)
+        assert (project.read("out"), len((project.scratch / "runs").read_text())) == (text, runs)
+    subprocess.run(f"cp -r . {project.scratch}/copy", shell=True, cwd=project.path, check=True)
+    subprocess.run("rm -r out .pwflow", shell=True, cwd=project.scratch / "copy", check=True)
+    project.run("-C", str(project.scratch / "copy"), "out", *cache)
+    assert (project.scratch / "copy/out").read_text() == "old"
+    assert len((project.scratch / "runs").read_text()) == 2
+
+
+@pytest.mark.parametrize("start", ["missing", "few", "many"])
+def test_the_cache_follows_a_folder_that_only_an_actions_command_gives(project, filler, start):
+    tool = filler("cat $2/7 $2/extra 2> /dev/null; echo")
+    project.workflow(f'file("out", [], lambda t: sh(f"{tool} -i {{bytes([100, 98]).decode()}} > {{t.output}}"))')
+    cache = "--cache", str(project.scratch / "cache")
+    if start == "many":
+        fill(project / "db")
+    elif start == "few":
+        project.write("db/7", "old")
+    project.run("out", *cache)
+    for name, text in ("7", "new"), ("extra", "newnew"):
+        (project / "out").unlink()
+        assert "from the cache" in project.run("out", *cache).err
+        project.write(f"db/{name}", "new")
+        project.run("out", *cache)
+        assert project.read("out").strip() == text

@@ -264,7 +264,7 @@ class Listings:
 
 
 def costly_redo(loaded: LoadedWorkflow) -> tuple[list[Task], float, str] | None:
-    """Price the work that a run would redo only because an action or parameter changed.
+    """Price the work that a run would redo only because an action, a parameter or an undeclared file changed.
 
     Returns the tasks, their recorded seconds and the first reason, if that is over `ask_over`. To see behind a `later`
     this may expand it, which adds to `loaded.unsettled`.

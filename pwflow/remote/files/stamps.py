@@ -124,7 +124,7 @@ def answer_digest(loop: Loop, request: DigestFile, send: Callable[[FileDigested]
 
 def stamp_directory(path: str, entries: Entries, hash_limit: int) -> Stamp:
     files = [(name, status) for name, status in entries if status]
-    size = len(entries) + sum(status.st_size for _, status in files)
+    size = _size_of(entries)
     names = "\0".join(name for name, _ in entries)
     # Seconds and fractions are digested apart, so that `same_time` works for directories too.
     seconds = digest(names + str([(status.st_size, status.st_mtime_ns // _SECOND) for _, status in files]))
@@ -138,6 +138,10 @@ def stamp_directory(path: str, entries: Entries, hash_limit: int) -> Stamp:
         content_digest(os.path.join(path, name), status.st_size) for name, status in files if S_ISREG(status.st_mode)
     ]
     return size, mtime, digest(names + str(contents)) if all(contents) else ""
+
+
+def _size_of(entries: Entries) -> int:
+    return sum([bool(name) + (status.st_size if status else 0) for name, status in entries])
 
 
 def walk(root: str, as_format_1: bool = False, only_readable: bool = False) -> Entries:
@@ -249,13 +253,20 @@ def evidence_of(path: str, hash_limit: int) -> str:
         if status.st_size <= hash_limit and not is_directory:
             return str(status.st_ctime_ns)
         entries: Entries = walk(path) if is_directory else [("", status)]
-        files = [(name, inner) for name, inner in entries if inner]
-        size = sum(inner.st_size for _, inner in files) + len(entries) * is_directory
-        if size <= hash_limit:
-            return str(joint_ctime(entries))
-        place = f"{os.stat(folder_of(path)).st_ino}/{status.st_ino}"
-        attributes = digest(str([attributes_of(inner) for _, inner in files]))
-        return f"{joint_ctime(entries)} {place} {attributes} {_sample(path, files, size, hash_limit)}"
+    except OSError:
+        return ""
+    if is_directory and _size_of(entries) <= hash_limit:
+        return str(joint_ctime(entries))
+    return evidence_of_files(path, entries, hash_limit)
+
+
+def evidence_of_files(path: str, entries: Entries, hash_limit: int) -> str:
+    """The large form of `evidence_of`, for these entries of a directory, or for a file as one entry with no name."""
+    files = [(name, status) for name, status in entries if status]
+    attributes = digest(str([attributes_of(status) for _, status in files]))
+    try:
+        place = f"{os.stat(folder_of(path)).st_ino}/{os.stat(path).st_ino}"
+        return f"{joint_ctime(entries)} {place} {attributes} {_sample(path, files, _size_of(entries), hash_limit)}"
     except OSError:
         return ""
 

@@ -30,6 +30,7 @@ from pwflow.state.runlog import Mask, plain_data
 from pwflow.version import __version__
 
 if TYPE_CHECKING:
+    from pwflow.data.result_cache import Uses
     from pwflow.remote.wire.messages import AttemptResult, OutputStamp
     from pwflow.software.spec import SoftwareEnv
     from pwflow.state.records import SharedProvenance
@@ -48,8 +49,8 @@ class RecordedAttempt:
     """For a task with speculative copies, all its attempts."""
     also_wrote: dict[str, str] | None = None
     """Undeclared files to record as written, which neither the task's text nor its result shows."""
-    also_listed: Sequence[str] = ()
-    """Likewise, globs to record as listed."""
+    also_used: Uses | None = None
+    """Likewise, the globs and places that a result from the cache was made with."""
     doubtful: Sequence[str] = ()
     """Files that changed beside the outputs, by this attempt or by someone else."""
 
@@ -176,7 +177,7 @@ class RecordedAttempt:
         if not self._reading and task.declaration not in freshness.mentions.plain_rules:
             # A word of the command has become a file while the attempt ran.
             self._reading = Reading(self._loaded, self._watch, task, record, self._began)
-        written, undeclared, disturbed = self._reading.end(result, self.also_listed) if self._reading else ({}, "", [])
+        written, undeclared, disturbed = self._reading.end(result, self.also_used) if self._reading else ({}, "", [])
         if made and self._reading and not self._same_again and freshness.mentions.has_hidden_results(task):
             outputs = [output._replace(version=self.action.token) for output in outputs]
         if self.also_wrote:

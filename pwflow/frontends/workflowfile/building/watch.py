@@ -38,6 +38,7 @@ from pwflow.remote.files.stamps import attributes_of, same_time, stamp_directory
 from pwflow.state.records import Success
 
 if TYPE_CHECKING:
+    from pwflow.data.result_cache import Uses
     from pwflow.remote.wire.messages import AttemptResult
 
 Snapshot = dict[str, "os.stat_result | None"]
@@ -145,7 +146,7 @@ class Reading:
             if ((producer := producers.get(key)) is None or has_adopted(producer.makes)) and key not in addresses
         ]
 
-    def end(self, result: AttemptResult, globs: Iterable[str] = ()) -> tuple[dict[str, str], str, list[str]]:
+    def end(self, result: AttemptResult, cached: Uses | None = None) -> tuple[dict[str, str], str, list[str]]:
         """Returns `written` and `undeclared` for the record, and the inputs that changed while the attempt ran."""
         task, undeclared, is_python = (
             self._task,
@@ -181,11 +182,10 @@ class Reading:
         disturbed = [key for key in during if key in counted and (key in task.reads or not undeclared.is_written(key))]
         disturbed += self._mentions.modules.edited(self._modules)
         variables = {*named.variables, *filter(affects_result, result.get("variables", ()))}
-        return (
-            written,
-            undeclared.store(task, files, named.globs.union(globs), variables, named),
-            list(dict.fromkeys(disturbed)),
-        )
+        if cached:
+            named = named._replace(globs=named.globs.union(cached.globs), gathered=named.gathered.union(cached.places))
+        reference = undeclared.store(task, files, named.globs, variables, named, unseen=cached.unseen if cached else ())
+        return written, reference, list(dict.fromkeys(disturbed))
 
     def _named(self, result: AttemptResult) -> References:
         mentions, task = self._mentions, self._task
@@ -259,6 +259,8 @@ class InputWatch:
         mentions, first_tokens = loaded.freshness.mentions, self._cache.first_tokens
         mentions.places.changed_before = loaded.passes.changed
         self._cache.large.excuses_ctime = lambda key: key in first_tokens and mentions.changes_status
+        large = mentions.places.large
+        large.evidence.excuses_ctime = lambda name: name in large.seen and mentions.changes_status
 
     def snapshot(self, keys: Iterable[str]) -> Snapshot:
         if (now := monotonic()) > self._recent_since + _REUSED_FOR:
@@ -403,6 +405,8 @@ def recheck(
     freshness.stat_cache.large.excuses_ctime = lambda key: mentions.changes_status
     watch.edited_by_tasks.update(_indexed_directories(loaded))
     _distrust_readers(loaded, watch, freshness)
+    for place in [*mentions.places.large.seen.values()]:  # only this pass can tell of an edit that was put back
+        mentions.places.contents(place)
     changed = dict.fromkeys(mentions.modules.edited() + removed)
     for key in loaded.plan.read_by_later:  # no record lists the sources that `later` functions read
         if (first := before.first_token(key)) and key not in before.directories and not watch.is_changed_by_tasks(key):

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pwflow.data.result_cache import PROJECT, CacheEntry, Damaged, Item, ResultCache, Uncacheable, Uses, name_of
 from pwflow.frontends.workflowfile.caching.surroundings import Guess, Surroundings, is_system_path
+from pwflow.frontends.workflowfile.freshness.large_places import LargePlace
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, State, dependable_ctime
 from pwflow.frontends.workflowfile.freshness.writes import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -133,10 +134,8 @@ class CacheLookup:
         named, guess = self._around.named(task), self._seen[task].guess
         text += self._around.home(task, named) + self._around.circumstances(task, named)
         text += ascii([guess, guess.is_partial and self._loaded.plan.root])
-        mentions = self._loaded.freshness.mentions
-        if mentions.reads_hidden_results(task):
+        if self._loaded.freshness.mentions.reads_hidden_results(task):
             raise Uncacheable
-        text += "".join(mentions.stamps(mentions.of(task)))
         return Keying(text, self.digests.reader(reads, guess.inside, has_run), guess.outside)
 
     def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Keying:
@@ -146,8 +145,12 @@ class CacheLookup:
         values = [undeclared.value(name) for name in uses.variables]
         guess = self._around.behind(task, self._around.named(task), uses.leads)
         text = ascii([matches, values, self._loaded.settings.pass_env if values else None, guess])
+        places = [*map(self._loaded.freshness.mentions.places.contents, uses.places)]
+        names = [None if contents.large else sorted(contents.sources - own) for contents in places]
+        text += ascii([names, [undeclared.find(path.rstrip("/")) for path in uses.unseen]])
         files = dict.fromkeys([*uses.files, *(key for keys in matches for key in keys), *guess.inside])
-        return Keying(text, self.digests.reader((), files, has_run), guess.outside)
+        large = [contents.large for contents in places if contents.large]
+        return Keying(text, self.digests.reader((), files, has_run, large), guess.outside)
 
     def _matches(self, task: Task, pattern: str) -> list[str]:
         """The files that a glob matches: sources, and the outputs that are made before its task."""
@@ -231,6 +234,8 @@ class CacheLookup:
         """Whether an entry takes account of all that the task's text names here."""
         freshness = self._loaded.freshness
         named = freshness.mentions.of(task)
+        if not {*freshness.mentions.large_places(named)} <= {*uses.places}:
+            return False
         files = {*freshness.undeclared.all_files(task, named), *self._seen[task].outside}
         return not any(map(freshness.stat_cache.token_if_any, files.difference(uses.files, uses.ignored)))
 
@@ -336,7 +341,13 @@ class ContentDigests:
         self._asked: dict[tuple[str, Times], list[Callable[[], object]]] = {}
         """The files that hosts are reading, each with what to call afterwards."""
 
-    def reader(self, declared: Sequence[str], others: Iterable[str], checks_outputs: bool = False) -> Reader:
+    def reader(
+        self,
+        declared: Sequence[str],
+        others: Iterable[str],
+        checks_outputs: bool = False,
+        places: Sequence[LargePlace] = (),
+    ) -> Reader:
         """Prepares to digest these files. Both steps raise Uncacheable for a file that is not as this run knows it.
 
         Other tasks' outputs are known from their records, and only with `checks_outputs` compared with the disk.
@@ -355,9 +366,14 @@ class ContentDigests:
             for key, path, inner, state, is_made, left in jobs:
                 found = self._of_output(path, state, checks_outputs) if is_made else self._of_source(path, state)
                 contents[key] = state, (found + inner if found else left or "")
-            return contents
+            # No file has a place's name, so the stat cache has it as absent.
+            return contents | {place.name: (ABSENT, self._of_place(place, checks_outputs)) for place in places}
 
-        return Reader(read, [job[1] for job in jobs if self._may_be_long(job[1], job[3])] if self.ask_a_host else [])
+        if not self.ask_a_host:
+            return Reader(read, [])
+        large = [job[1] for job in jobs if self._may_be_long(job[1], job[3])]
+        unread = (place for place in places if not self._recall(place.name, *place.times))
+        return Reader(read, large + [key for place in unread for key in place.large])
 
     def _may_be_long(self, path: str, state: State) -> bool:
         known = self._loaded.plan.known
@@ -438,6 +454,23 @@ class ContentDigests:
             if is_dependable:
                 self._note(path, *times, found, lasts=times[0] > self._loaded.stat_cache.hash_limit)
             return self._with_modes(path, found)
+
+    def _of_place(self, place: LargePlace, is_checked: bool) -> str:
+        """One digest for all its files. The journal has that, and not those of the small ones."""
+
+        def state_of(key: str) -> State:
+            if not (times := times_of(key)) or times[2] > place.times[2]:
+                raise Uncacheable
+            return times[0], times[1], "", times[2]
+
+        with self._locks.setdefault(place.name, Lock()):
+            if not (found := self._recall(place.name, *place.times)):
+                each = [(key, self._of_source(key, state_of(key))) for key in place.keys]
+                self._note(place.name, *place.times, found := sha256(ascii(each).encode()).hexdigest())
+                return found
+        for key in place.keys if is_checked else ():
+            state_of(key)
+        return found
 
     def _with_modes(self, path: str, found: str) -> str:
         return f"{found.partition('+')[0]}+{odd_modes(path, self._usual_readers)}"

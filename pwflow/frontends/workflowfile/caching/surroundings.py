@@ -71,7 +71,7 @@ class Surroundings:
     def __init__(self, loaded: LoadedWorkflow) -> None:
         self._loaded = loaded
         self._plan = loaded.plan
-        self._mentions = Mentions(loaded.plan, loaded.records, loaded.recipes, _AllFiles)
+        self._mentions = Mentions(loaded.plan, loaded.records, loaded.recipes, loaded.stat_cache.hash_limit, _AllFiles)
         self._sources = Sources()
         self._finds_home: dict[int, bool] = {}
         self._scratch = {"/", "/tmp", "/var/tmp", "/scratch", os.path.normpath(os.environ.get("TMPDIR") or "/")}
@@ -134,16 +134,17 @@ class Surroundings:
         own = {*task.reads, *task.makes}
         found: set[str] = set()
         made_before: set[str] | None = None
+        covered = frozenset(self._loaded.freshness.mentions.large_places(self._loaded.freshness.mentions.of(task)))
         for lead, joints in leads:
             if own.isdisjoint(parents_of(lead)) and not self._mentions.is_untracked(task, lead):
-                loose = self._loose_files(lead, joints)
+                loose = self._loose_files(lead, joints, covered)
                 is_partial |= loose is None
                 found.update(loose or ())
                 # Of other tasks' outputs, a task can count only on those that are made before it.
                 if not (outputs := self._outputs_behind(lead, joints)) <= own:
                     made_before = made_before or {key for dep in upstream([task]) for key in dep.makes}
                     found |= made_before & outputs
-        found.difference_update(own, named.files, named.written)
+        found.difference_update(own, named.files, named.written, *named.lists)
         if len(found) > _MOST_FILES:
             return Guess([], [], True)
         keys = sorted(self.unaccounted(task, found, own))
@@ -236,8 +237,11 @@ class Surroundings:
         producer = self._plan.producers.get(key)
         return producer is not None and producer.role is FILE
 
-    def _find_loose_files(self, lead: str, joints: str) -> list[str] | None:
-        """The files behind a lead that no task of this run makes or writes. None if there are too many to look at."""
+    def _find_loose_files(self, lead: str, joints: str, covered: frozenset[str]) -> list[str] | None:
+        """The files behind a lead that no task of this run makes or writes. None if there are too many to look at.
+
+        The folders that are `covered` count by their content anyway.
+        """
         folder, name = os.path.split(lead)
         fixed = os.path.dirname(re.split(r"[*?[]", lead)[0]) if _IS_PATTERN(lead) else lead
         if fixed in self._scratch or is_system_path(lead) or not lead.strip("./"):
@@ -252,7 +256,7 @@ class Surroundings:
         for path in pending:  # the list grows meanwhile
             if len(pending) > _MOST_WALKED:
                 return None
-            if any(map(self._is_output, [path, *parents_of(path)])):
+            if path in covered or any(map(self._is_output, [path, *parents_of(path)])):
                 continue
             if os.path.isdir(path):
                 pending += [f"{path}/{each}" for each in self._listing(path)]

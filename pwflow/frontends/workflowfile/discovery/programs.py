@@ -14,6 +14,7 @@ from pwflow.frontends.workflowfile.discovery.process import (
     UNKNOWN,
     Process,
     affects_result,
+    has_stand_in,
     language_of_interpreter,
 )
 
@@ -53,8 +54,11 @@ is_to_fill = re.compile(
     r"(?:(?i:[-_.]|dir|folder|path|file|prefix|name|$)|(?<=[a-z])[A-Z])"
 ).match
 """Whether an option, a setting or a variable gives a folder to write in, as `--outdir` does and `--outgroup` not."""
-names_place = re.compile(r"(?i)dir|folder|path|root|panel|^-*(?:[di]|in|inputs?)$").search
-"""Whether such a name surely gives a folder, and not a format or a label that happens to be a folder's name."""
+_TAKES_LABEL = re.compile(
+    r"(?i)(?:format|fmt|type|mode|method|tool|module|aligner|caller|step|stage|title|suffix|extension)s?$"
+)
+_TAKES_FORMAT = re.compile(r"-[OfFt]|--(?:to|from)")
+_FORMAT = re.compile(r"(?i)[bs]am|cram|[bv]cf|bed|f(?:ast)?[aq]|g[ft]f|[ct]sv|json|html|pdf|png|svg|te?xt")
 SETTINGS_ENDINGS = "ya?ml|toml|ini|cfg|conf|opts?"
 is_settings_file = re.compile(rf"\.(?:{SETTINGS_ENDINGS}|py|sh|R)$").search
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -67,6 +71,11 @@ _OPTIONS = {
     "octave": (re.compile(r"--eval|-batch|-r"), re.compile(r"-p|--path")),
     "other": (re.compile(r"-[a-z]*[eE]|--eval"), re.compile(r"-[tpIr]|--threads")),
 }
+
+
+def is_label(option: str, word: str) -> bool:
+    """Whether an option or a setting shows that its value is no path, although a folder may have that name."""
+    return bool(_TAKES_LABEL.search(option) or (_TAKES_FORMAT.fullmatch(option) and _FORMAT.fullmatch(word)))
 
 
 def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None:
@@ -208,9 +217,9 @@ def _give(process: Process, arguments: Sequence[str]) -> None:
 
 
 def _note_place(process: Process, option: str, path: str, places: set[str]) -> None:
-    """Also notes whether the word is surely a path, as a slash or its option may show."""
+    """Also notes whether the word is meant as a path."""
     process.note_place(path, places)
-    if "/" in path or names_place(option):
+    if "/" in path or not is_label(option, path):
         process.note_place(path, process.found.sure_places)
 
 
@@ -371,8 +380,10 @@ def _wrap(process: Process, name: str, arguments: Sequence[str], stdin: str | No
             return run(process, arguments[index:], stdin)
         else:
             _pass(process, [word])
-            if name != "find" and not re.fullmatch("-B|-v|--(?:bind|volume|pwd|prefix)|-p", previous):
-                _give(process, [previous if previous[:1] == "-" else "-", word])
+            is_environment = name.endswith(("conda", "mamba")) and previous in ("-n", "--name")
+            if not (name == "find" or is_environment or re.fullmatch("-[Bvp]|--(?:bind|volume|pwd|prefix)", previous)):
+                may_be_command = word[:1] != "-" and previous[:1] != "-" and not has_stand_in(previous)
+                _give(process, [word, "-"] if may_be_command else [previous if previous[:1] == "-" else "-", word])
             if word.replace("-", "_").replace(".", "_").isidentifier() and word[0] != "-":
                 _run_from_path(process, word, (UNKNOWN,))
         previous = word

@@ -59,7 +59,7 @@ class References(NamedTuple):
     computed: frozenset[str] = frozenset()  # keys that it reads, with a `*` for each part that it computes
     in_any_folder: frozenset[str] = frozenset()  # what it reads in a folder that it is told of, for `in_folder`
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
-    sure_places: frozenset[str] = frozenset()  # those of `given` that are spelled or announced as paths
+    sure_places: frozenset[str] = frozenset()  # those of `given` that no option announces as a format or the like
     first_words: frozenset[str] = frozenset()  # those of `given` that may be subcommands
     gathered: frozenset[str] = frozenset()  # the places, as `Places` has them, in which it may read any file
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
@@ -146,7 +146,7 @@ class Scanner:
             frozenset(found.computed - found.filled),
             frozenset(found.in_any_folder),
             frozenset((found.given | found.first_words) - found.folders),
-            frozenset(found.sure_places),
+            frozenset(found.sure_places - first_words),
             first_words,
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)

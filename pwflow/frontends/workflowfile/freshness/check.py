@@ -122,7 +122,9 @@ class Freshness:
     def mentions(self) -> Mentions:
         from pwflow.frontends.workflowfile.freshness.mentions import Mentions
 
-        return self._origin.mentions if self._origin else Mentions(self._plan, self._records, self._recipes)
+        if self._origin:
+            return self._origin.mentions
+        return Mentions(self._plan, self._records, self._recipes, self.stat_cache.hash_limit)
 
     @cached_property
     def undeclared(self) -> Undeclared:

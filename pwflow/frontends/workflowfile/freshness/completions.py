@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
 from functools import cache, partial
 from itertools import islice, product
 
@@ -21,6 +22,14 @@ from pwflow.remote.patterns import Pattern
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
 _MOST_TRIED = 200
+
+
+class Word(Enum):
+    """What the word that names a place may be instead, and so what counts there for one task of many."""
+
+    PATH = auto()  # everything
+    SUBCOMMAND = auto()  # as in `samtools stats`: sources, and the outputs of earlier steps
+    LABEL = auto()  # as in `-O bam`: all but the files of other samples
 
 
 class Completions:
@@ -68,23 +77,22 @@ class Completions:
                 found.append(keys)
         return found
 
-    def given(self, task: Task, place: str, adds_no_wait: bool, is_by_chance: bool) -> list[Keys]:
-        """As `in_place`, where the task's text leaves doubt. With `adds_no_wait`, only outputs made before it count.
-
-        A word may be a folder's name `is_by_chance`, as in `-O bam`. Other samples' files there then do not count.
-        """
+    def given(self, task: Task, place: str, word: Word, is_destination: bool) -> list[Keys]:
+        """As `in_place`, where the task's text leaves doubt. Of a destination, only outputs made before it count."""
         found, wildcards = [], task.wildcards or {}
         for keys in self.in_place(task, place):
             maker = self._plan.producers.get(next(iter(keys)))
-            if maker and adds_no_wait:
+            if maker and is_destination:
                 continue
-            if is_by_chance and (not maker or maker.has_wildcards or len(keys) > len(maker.makes)):
+            if maker and word is Word.SUBCOMMAND and maker.declaration.site not in self._plan.lines_above(task):
+                continue
+            if word is Word.LABEL and (not maker or maker.has_wildcards or len(keys) > len(maker.makes)):
                 patterns = self._sample_patterns(frozenset(wildcards))
                 own = (pattern.fill(wildcards) for pattern in patterns if wildcards.keys() >= set(pattern.names))
                 found.append(keys.intersection(own))
                 keys = frozenset() if maker else self._of_no_sample(keys, patterns)
             found.append(keys)
-        if adds_no_wait and self._places.contents(place).by_line.keys() - {None, task.declaration.site}:
+        if is_destination and self._places.contents(place).by_line.keys() - {None, task.declaration.site}:
             found += self._made_before.each(task.reads, partial(self._outputs_before, place), place)
         return found
 
@@ -96,7 +104,7 @@ class Completions:
     def may_read_beside_outputs(self, task: Task, place: str, is_destination: bool) -> bool:
         """For a place that holds the task's outputs. A destination is there to tell the program where to write."""
         sources = [key for key in task.reads[:4] if is_in(place, key) and not self._plan.producers.get(key)]
-        if is_destination and not is_named_after(task, place) and any(is_named_after(task, key) for key in sources):
+        if is_destination and not _is_named_after(task, place) and any(_is_named_after(task, key) for key in sources):
             return False  # its rule has declared what it reads there
         if is_destination or all(keys is self._places.contents(place).sources for keys in self.in_place(task, place)):
             self._places.keep_for_outputs(place)
@@ -113,7 +121,7 @@ class Completions:
         return frozenset(key for key in made if is_in(place, key))
 
 
-def is_named_after(task: Task, path: str) -> bool:
+def _is_named_after(task: Task, path: str) -> bool:
     """Whether a path holds the value of one of the task's wildcards, as a word or at the end of one."""
     values = "|".join(map(re.escape, filter(None, (task.wildcards or {}).values())))
     return bool(values and re.search(rf"(?:(?<![A-Za-z0-9])|(?<=[A-Za-z])(?=\d))(?:{values})(?![A-Za-z0-9])", path))

@@ -56,7 +56,7 @@ class Differences:
         self.is_usable = True
         """False if the task is forced, did not finish, or lacks an output."""
         self.recipe_only = False
-        """True if each reason is a changed action, parameter or variable, or an input that will be remade."""
+        """True if the only changes are to its recipe or to what it names undeclared, or inputs that will be remade."""
         self.inputs_only = False
         """True if its declared inputs differ, while its outputs exist, its recipe is the same and it is not forced."""
 
@@ -134,7 +134,7 @@ class Explainer:
         reasons += of_inputs + of_undeclared + of_recipe
         found.changed += inputs + undeclared
         found.inputs_only = bool(of_inputs) and not (found.missing or of_recipe or forced)
-        found.recipe_only = all(why in of_recipe or why.endswith(_WILL_BE_REMADE) for why in reasons)
+        found.recipe_only = all(why in of_recipe + of_undeclared or why.endswith(_WILL_BE_REMADE) for why in reasons)
         return found
 
     @staticmethod

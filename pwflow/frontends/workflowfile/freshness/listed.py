@@ -25,7 +25,7 @@ from pwflow.frontends.workflowfile.discovery.config_files import (
     is_text_format,
 )
 from pwflow.frontends.workflowfile.discovery.process import ProjectFiles, in_folder, is_credential, may_be_script
-from pwflow.frontends.workflowfile.discovery.programs import is_to_fill, names_place
+from pwflow.frontends.workflowfile.discovery.programs import is_label, is_to_fill
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -187,7 +187,7 @@ class ListedFiles:
                     continue
                 if kind != _PLACE or not (named.in_any_folder and os.path.isdir(key)):
                     yield kind, key
-                    if kind == _PLACE and names_place(setting):
+                    if kind == _PLACE and not is_label(setting, key):
                         yield _SURE, key
                 elif key not in own_folders:
                     yield _HANDED, key

@@ -20,7 +20,7 @@ from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, Declaration, ScriptCommand, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles, has_stand_in
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner, text_of
-from pwflow.frontends.workflowfile.freshness.completions import Completions, is_in
+from pwflow.frontends.workflowfile.freshness.completions import Completions, Word, is_in
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
 from pwflow.frontends.workflowfile.freshness.places import Places
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -62,7 +62,9 @@ class _RulePattern(NamedTuple):
 class Mentions:
     """What the text of each task names."""
 
-    def __init__(self, plan: Plan, records: Records, recipes: Recipes, disk: type[ProjectFiles] = ProjectFiles) -> None:
+    def __init__(
+        self, plan: Plan, records: Records, recipes: Recipes, hash_limit: int, disk: type[ProjectFiles] = ProjectFiles
+    ) -> None:
         self._records = records
         self._plan = plan
         self._recipes = recipes
@@ -75,14 +77,14 @@ class Mentions:
         self._by_rule: dict[Declaration, References] = {}
         self._patterns: dict[Declaration, _RulePattern | None] = {}
         self._long_lists: PerList[References | None] = PerList()
-        self.places = Places(plan, records.journal, self.scanner.disk, self.may_be_made)
+        self.places = Places(plan, records, hash_limit, self.scanner.disk, self.may_be_made)
         self.writes = UndeclaredWrites(plan, records, self.places, lambda task: self.of(task).written)
         self._completions = Completions(plan, self.places, self._is_there)
         self.listed = ListedFiles(plan, self.scanner.disk, self)
         self._of_sheets: dict[tuple[Keys, CallSite], Keys] = {}
         self.places_of: dict[Keys, Keys] = {}
         """For a list that covers the other rows of a long sample sheet, the places that those rows name."""
-        self._long_stamps: PerList[str] = PerList()
+        self._long_large: PerList[list[str]] = PerList()
         self._action_texts: dict[int, str] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
@@ -149,9 +151,10 @@ class Mentions:
             else:
                 is_destination = False
             given.add(place)
-            is_by_chance = is_one_of_many and not ("/" in place or place in sure)
-            adds_no_wait = is_destination or (is_one_of_many and place in first_words)
-            guesses.update(self._completions.given(task, place, adds_no_wait, is_by_chance))
+            kind = Word.PATH
+            if is_one_of_many and not ("/" in place or place in sure):
+                kind = Word.SUBCOMMAND if place in first_words else Word.LABEL
+            guesses.update(self._completions.given(task, place, kind, is_destination))
         named = named._replace(given=frozenset(given), gathered=named.gathered | given)
         return self._with_guesses(task, named, guesses, follow=False)
 
@@ -175,16 +178,17 @@ class Mentions:
         deps = task.file_deps() if own else ()
         return any(self.places.is_filled(place) for dep in deps for place in own & self.visited(self.of(dep)))
 
-    def stamps(self, named: References) -> list[str]:
-        """The stamps of a task's places that have too many files to list."""
-        stamps = [self._stamps_in(named.gathered)]
-        stamps += [
-            self._long_stamps.get(self.places_of[to], self._stamps_in) for to in self.places_of.keys() & named.lists
-        ]
-        return sorted(filter(None, stamps))
+    def large_places(self, named: References) -> list[str]:
+        """Those of a task's places that have too many files to list."""
+        sheets = (self.places_of[keys] for keys in self.places_of.keys() & named.lists)
+        found = (self._long_large.get(places, self._large_among) for places in sheets)
+        return sorted({*self._large_among(named.gathered)}.union(*found))
 
-    def _stamps_in(self, places: Iterable[str]) -> str:
-        return "".join(self.places.contents(place).stamp for place in sorted(places))
+    def _large_among(self, places: Iterable[str]) -> list[str]:
+        return [place for place in places if self.places.contents(place).large]
+
+    def stamps(self, named: References) -> list[str]:
+        return [self.places.contents(place).stamp for place in self.large_places(named)]
 
     def _with_listed(self, task: Task, named: References, is_observed: bool) -> References:
         if not (listed := self.listed.of(task, named, is_observed)):

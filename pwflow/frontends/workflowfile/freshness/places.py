@@ -25,17 +25,18 @@ from pwflow.frontends.workflowfile.discovery.process import (
 )
 from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys
+from pwflow.frontends.workflowfile.freshness.large_places import MOST_LISTED, LargePlace, LargePlaces
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import parents_of
 from pwflow.remote.files.stamps import digest, walk
 from pwflow.remote.finding import Listings, fits
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.journal import PLACES, Journal
+from pwflow.state.journal import PLACES
+from pwflow.state.records import Records
 
 CLOCK_TICK = 10_000_000
 """A file's times come from a clock that may be this many nanoseconds behind."""
-_MOST_LISTED = 10_000
 _FREE_SECONDS, _SHARE = 1.0, 0.05
 """Looks that could wait for the end of the pass may take this long, and then this share of the time."""
 _is_placeholder = re.compile(r"(?i)(?<![^/])(?:\.|readme)[^/]*$").search
@@ -48,9 +49,13 @@ class Contents(NamedTuple):
     by_line: ByLine
     sources: Keys
     loose: Keys  # the files there that no task makes or has left, whether or not they count as sources
-    stamp: str  # for sources that are too many to be in `by_line`, a digest of their names, sizes and mtimes
+    large: LargePlace | None  # the sources, if they are too many to be in `by_line`
     token: str  # it changes with the stamp, and when a file joins the place
     is_filled: bool  # True if it holds undeclared files that tasks have left
+
+    @property
+    def stamp(self) -> str:
+        return self.large.version if self.large else ""
 
 
 class _Visit(NamedTuple):
@@ -63,10 +68,13 @@ class _Visit(NamedTuple):
 class Places:
     """Each place is listed when it is first asked for, and again when the tasks of another line start on it."""
 
-    def __init__(self, plan: Plan, journal: Journal, disk: ProjectFiles, is_made: Callable[[str], bool]) -> None:
+    def __init__(
+        self, plan: Plan, records: Records, hash_limit: int, disk: ProjectFiles, is_made: Callable[[str], bool]
+    ) -> None:
         self._plan = plan
-        self._journal = journal
-        self._table = journal.tables[PLACES]
+        self._journal = records.journal
+        self._table = records.journal.tables[PLACES]
+        self.large = LargePlaces(records, hash_limit)
         self._disk = disk
         self._is_made = is_made
         self._listings = Listings()
@@ -114,7 +122,7 @@ class Places:
 
     def _list(self, place: str) -> Contents:
         if self._is_made(place):
-            return Contents({}, frozenset(), frozenset(), "", "", False)
+            return Contents({}, frozenset(), frozenset(), None, "", False)
         present = self._present(place)
         own = set(filter(self.owns, present if place in self._visits else self._table.keys() & present))
         is_chance = False
@@ -125,15 +133,15 @@ class Places:
             is_chance = "/" not in place and len({*present, *planned}) < 2  # a bare word may well fit one name
         by_line = self._by_line({*present, *planned} - own)
         sources = loose = by_line.pop(None, frozenset())
-        stamp, by_line = "", {} if is_chance else by_line
+        large, by_line = None, {} if is_chance else by_line
         if is_chance or (_output_key(place) in self._table and (own or by_line)):
             sources = frozenset()
-        if len(sources) > _MOST_LISTED:
-            stamp = digest(str([(key, present[key].st_size, present[key].st_mtime_ns) for key in sorted(sources)]))
+        if len(sources) > MOST_LISTED:
+            large = self.large.look(place, {key: present[key] for key in sources})
         elif sources:
             by_line[None] = sources
-        token = digest(stamp + str(sorted(key for keys in by_line.values() for key in keys)))
-        return Contents(by_line, sources, loose, stamp, token, bool(own))
+        token = digest(str([large and large.version, sorted(key for keys in by_line.values() for key in keys)]))
+        return Contents(by_line, sources, loose, large, token, bool(own))
 
     def _present(self, place: str) -> dict[str, os.stat_result]:
         found: list[tuple[str, os.stat_result | None]] = []
@@ -190,9 +198,14 @@ class Places:
 
     def keep_for_outputs(self, place: str) -> None:
         """Note that tasks write in a place that holds no source, so that what the user saves there later is none."""
-        if _output_key(place) not in self._table and all(map(_is_placeholder, self.contents(place).sources)):
-            self._journal.put(PLACES, _output_key(place), "")
+        if self._mark_for_outputs(place, self.contents(place).sources):
             self._contents[place] = self._list(place)
+
+    def _mark_for_outputs(self, place: str, sources: Keys) -> bool:
+        """Returns whether the mark is new."""
+        if is_new := _output_key(place) not in self._table and all(map(_is_placeholder, sources)):
+            self._journal.put(PLACES, _output_key(place), "")
+        return is_new
 
     def begin(self, task: Task, places: Iterable[str], may_write: bool, began: int, is_late: bool = False) -> None:
         """Call before an attempt starts, or with `is_late` for one that is under way or has ended."""
@@ -213,6 +226,8 @@ class Places:
                     visit = visit._replace(loose=frozenset(key for key in visit.loose if self.was_there(key, task)))
                 self._visits[place] = visit
                 self._journal.put(PLACES, _visit_key(place), to_json([visit.since, sorted(visit.loose)]))
+                if is_late and self.contents(place).large:  # its stamp may cover what the attempt has written
+                    self._contents[place] = self._list(place)
 
     def end(self, task: Task, places: Iterable[str]) -> None:
         """Call when an attempt has succeeded."""
@@ -256,9 +271,8 @@ class Places:
             if self._is_new(key, status, visit):
                 self.claim(key)
             is_filled |= key in self._table
-        if is_filled and "*" not in place and _output_key(place) not in self._table:
-            if all(map(_is_placeholder, visit.loose - self._in_doubt)):
-                self._journal.put(PLACES, _output_key(place), "")
+        if is_filled and "*" not in place:
+            self._mark_for_outputs(place, visit.loose - self._in_doubt)
         if is_filled and place in self._contents:
             self._contents[place] = self._contents[place]._replace(is_filled=True)
         return is_filled

@@ -331,14 +331,19 @@ class LargeFiles:
     def _examine(self, key: str, size: int, mtime: int) -> Evidence | None:
         return _entry(size, mtime, evidence_of(key, self._hash_limit))
 
-    def source_version(self, key: str, size: int, mtime: int, ctime: int) -> str:
+    def source_version(
+        self, key: str, size: int, mtime: int, ctime: int, look: Callable[[], str] | None = None, is_read: bool = False
+    ) -> str:
+        """`look` stands in for `evidence_of`. For a file that `is_read` now, an edit counts even if it was put back."""
         before = self._known(key)
         if before and (before.size, before.mtime) != (str(size), str(mtime)):
             before = None
-        now = before if before and before.ctime == str(ctime) else self._examine(key, size, mtime)
+        now = before
+        if not before or before.ctime != str(ctime):
+            now = _entry(size, mtime, look() if look else evidence_of(key, self._hash_limit))
         if now and now is not before:
             if before:
-                now = now._replace(edit=now.ctime if self._was_edited(key, before, now) else before.edit)
+                now = now._replace(edit=now.ctime if self._was_edited(key, before, now, is_read) else before.edit)
             self.unsaved[key] = now
         return f"{size}:{mtime}" + (f":{now.edit}" if now and now.edit != "0" else "")
 
@@ -366,9 +371,9 @@ class LargeFiles:
         self.unsaved[key] = now
         return before.sample == now.sample if before and _are_comparable(before, now) else None
 
-    def _was_edited(self, key: str, before: Evidence, now: Evidence) -> bool:
+    def _was_edited(self, key: str, before: Evidence, now: Evidence, is_read: bool = False) -> bool:
         """Whether a file that has its old size and mtime has other content."""
-        if _are_comparable(before, now) and (before.sample != now.sample or _is_whole(now)):
+        if _are_comparable(before, now) and (before.sample != now.sample or (_is_whole(now) and not is_read)):
             return before.sample != now.sample
         # The edit may lie outside the sample. Its trace is another file in the same folder, as `sed -i` leaves one,
         if before.place != now.place:

@@ -27,7 +27,7 @@ from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import affects_result, is_incidental, lists_top_folder
 from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
-from pwflow.frontends.workflowfile.freshness.completions import is_in, is_named_after
+from pwflow.frontends.workflowfile.freshness.completions import is_in
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
 from pwflow.frontends.workflowfile.freshness.places import CLOCK_TICK, start_of, stems_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
@@ -60,7 +60,6 @@ class Recorded(NamedTuple):
 
 _NOTHING = Recorded([], {}, {}, {}, [], [], {}, [], [])
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
-_words = re.compile(r"[^\W_]+").findall
 _SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
 
@@ -75,13 +74,6 @@ def _names_by_digest(folder: str) -> dict[str, str]:
         return {digest(name): name for name in ("..", *os.listdir(folder or "."))}
     except OSError:
         return {}
-
-
-def _words_by_ending(keys: Keys) -> dict[str, set[str]]:
-    found: dict[str, set[str]] = {}
-    for stem, ending in map(os.path.splitext, keys):
-        found.setdefault(ending, set()).update(_words(stem))
-    return found
 
 
 class Undeclared:
@@ -105,7 +97,6 @@ class Undeclared:
         self.keys_in = cache(lambda reference: frozenset(entry[0] for entry in self.load(reference).files))
         self._changes_in = cache(self._compare_list)
         self._planned = cache(lambda pattern: digest(str(sorted(chain(*mentions.outputs_fitting(None, [pattern]))))))
-        self._words_by_ending = cache(_words_by_ending)
         self._beyond = cache(lambda keys, references: keys.difference(*map(self.keys_in, references)))
         self._above = cache(lambda task: upstream([task]).keys())
         self._without_untracked = cache(self._drop_untracked)
@@ -122,17 +113,17 @@ class Undeclared:
             value = self._records.shared(reference) or {}
             files, globs, absent = value.get("files", []), value.get("globs", {}), []
             for path in value.get("absent", ()):
-                if not (key := self._find(path.rstrip("/"))):
+                if not (key := self.find(path.rstrip("/"))):
                     absent.append(path)
                 elif path.endswith("/"):
                     globs[key] = digest(str([]))
                 else:
                     files.append([key, *ABSENT])
-            found = {path: self._find(path) for path in value.get("listed", ())}
+            found = {path: self.find(path) for path in value.get("listed", ())}
             files += [[key, *ABSENT] for key in found.values() if key and not self._records.knows(key)]
             listed = [path for path, key in found.items() if not key]
             variables, links, lists = value.get("variables", {}), value.get("links", {}), value.get("lists", [])
-            starts = {path: self._find(path.rstrip("/")) for path in value.get("unseen", ())}
+            starts = {path: self.find(path.rstrip("/")) for path in value.get("unseen", ())}
             places = value.get("places", {})
             places |= {key + "/**" * path.endswith("/"): "" for path, key in starts.items() if key}
             places |= dict.fromkeys(filter(os.path.isdir, filter(None, found.values())), "")
@@ -140,7 +131,8 @@ class Undeclared:
             self._recorded[reference] = Recorded(files, globs, variables, links, absent, listed, places, unseen, lists)
         return self._recorded[reference]
 
-    def _find(self, concealed_path: str) -> str | None:
+    def find(self, concealed_path: str) -> str | None:
+        """The key of the file that `concealed` spells so, if it exists."""
         key = ""
         for part in concealed_path.split("/"):
             if not (name := self._names_in(key).get(part)):
@@ -296,6 +288,7 @@ class Undeclared:
         variables: Collection[str],
         named: References,
         before: Recorded = _NOTHING,
+        unseen: Collection[str] = (),
     ) -> str:
         """Returns the reference for the task's record, which is empty if there is nothing to store."""
         writes = self._mentions.writes
@@ -307,8 +300,8 @@ class Undeclared:
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
         if named.lists and (references := self.store_lists(task, named.lists)):
             value["lists"] = references
-        if named.gathered or before.places or before.unseen:
-            value |= self._stored_places({*named.gathered, *before.places}, before.unseen)
+        if named.gathered or before.places or unseen:
+            value |= self._stored_places({*named.gathered, *before.places}, unseen)
         values = self.only_values(task, files, variables) if files else set()
         listed = values & self._mentions.listed.paths
         # A glob matches nothing while its start is missing, and that start may be as secret as a file's name.
@@ -345,7 +338,7 @@ class Undeclared:
         files = self.files(task, named, [entry[0] for entry in before.files])
         variables = {*named.variables, *before.variables}
         named = named._replace(lists=named.lists.union(map(self.keys_in, before.lists)))
-        return self.store(task, files, {*named.globs, *before.globs}, variables, named, before)
+        return self.store(task, files, {*named.globs, *before.globs}, variables, named, before, before.unseen)
 
     def written_again(self, task: Task, record: Success | None) -> dict[str, str]:
         """`Success.written`, for a task that is taken as up to date.
@@ -433,21 +426,8 @@ class Undeclared:
     def _is_new_source(self, task: Task, recorded: Recorded, key: str) -> bool:
         places = self._mentions.places
         watched = chain(recorded.places, *(self.load(reference).places for reference in recorded.lists))
-        for place in (place for place in watched if key in places.contents(place).sources):
-            if not self._is_of_other_sample(task, place, key):
-                return not (self.is_written(key) or places.was_there(key, task))
-        return False
-
-    def _is_of_other_sample(self, task: Task, place: str, key: str) -> bool:
-        """Whether a file is not named after the task, while another in that place with the same ending is."""
-        if not task.has_wildcards or "*" in place or is_named_after(task, key):
-            return False
-        ending, sources = os.path.splitext(key)[1], self._mentions.places.contents(place).sources
-        if any(own in sources and own.endswith(ending) and is_named_after(task, own) for own in task.reads[:LONG_LIST]):
-            return True
-        # A number or a letter would stand in some file's name by chance.
-        names = [value for value in (task.wildcards or {}).values() if re.fullmatch(r"(?=.*[^\W\d]).{2,}", value)]
-        return any(self._words_by_ending(sources)[ending].issuperset(_words(name)) for name in names)
+        is_watched = any(key in places.contents(place).sources for place in watched)
+        return is_watched and not (self.is_written(key) or places.was_there(key, task))
 
     def _compare(self, files: list[Input]) -> tuple[list[str], list[str]]:
         changed, to_be_made = [], []

@@ -157,7 +157,7 @@ def _run(program: str, argv: list[str], fallback: Callable[[UserRequest], int], 
 
         settings = settings._replace(rules=share_overrides(settings.rules))
     if request.detach and not after_jobs.leaving:
-        from pwflow.state.folder import new_run_id
+        from pwflow.state.runlog import new_run_id
         from pwflow.state.terminal import Terminal
 
         if options.is_pretending or level or is_nested():

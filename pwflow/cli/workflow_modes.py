@@ -24,7 +24,8 @@ from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import show_name
 from pwflow.running import Run, RunFailed, warning_once
-from pwflow.state.folder import StateFolder, new_run_id, read_records
+from pwflow.state.folder import StateFolder, read_records
+from pwflow.state.runlog import new_run_id
 from pwflow.state.terminal import Terminal
 from pwflow.views.console import Console, PlanningDisplay
 

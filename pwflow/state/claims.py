@@ -15,6 +15,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from stat import S_IMODE, S_ISVTX
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -152,6 +153,9 @@ class TargetClaims:
         here, self._keeps_out = self._unfinished.here, False
         while self._moved_out:
             home, away = self._moved_out.pop()
+            if home.startswith(_SET_ASIDE):  # a newer copy may have taken its name
+                names = chain([home], numbered(home.rstrip("0123456789")))
+                home = next(name for name in names if not os.path.lexists(f"{here}/{name}"))
             _move(here.rpartition("/")[0], away, here, home)
 
     def acquire(self, claim: Claim, may_go_unmarked: Callable[[], bool]) -> bool:

@@ -23,7 +23,7 @@ from pwflow.state import FOLDER, LINGER, RECEIPT
 from pwflow.state.journal import RUN, Journal, JournalBackup
 from pwflow.state.lock import Lock, lock_is_gone, machine_id, pause_after
 from pwflow.state.records import Records, Unfinished
-from pwflow.state.runlog import RunLog
+from pwflow.state.runlog import RunLog, new_run_id
 from pwflow.state.user_folder import make_cluster_logs
 
 if TYPE_CHECKING:
@@ -52,11 +52,6 @@ def _recover(records: Records, alive: Container[str] = ()) -> list[str]:
     if os.path.exists(_BACKUP):
         _restore_unfinished(records, Journal(_BACKUP), alive)
     return _check_unsynced(records)
-
-
-def new_run_id() -> str:
-    now = time.time()
-    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(now))}-{int(now % 1 * 1e3):03}{os.urandom(3).hex()}"
 
 
 class StateFolder:

@@ -15,7 +15,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from time import time
+from time import gmtime, strftime, time
 from typing import TYPE_CHECKING, Any
 
 from pwflow.config.logins import URL_SECRET, hide_logins
@@ -47,6 +47,11 @@ _FREE_TEXT = {
 _FREQUENT_TEXT = {"attempt_started": ("run", "env", "action"), "output": ("text",), "run_started": ("arguments",)}
 """The same for events that are too frequent to be searched one at a time."""
 _MAY_HOLD_LOGIN = r"://[^/ ]*@|://[^ ?]*\?"
+
+
+def new_run_id() -> str:
+    now = time()
+    return f"{strftime('%Y%m%d-%H%M%S', gmtime(now))}-{int(now % 1 * 1e3):03}{os.urandom(3).hex()}"
 
 
 class RunLog:

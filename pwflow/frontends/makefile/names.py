@@ -140,9 +140,9 @@ def _in_order(paths: Iterable[str]) -> list[str]:
     """Sort by the user's locale, as the shell does."""
     language = os.environ.get("LC_ALL") or os.environ.get("LC_COLLATE") or os.environ.get("LANG") or "C"
     if language.partition(".")[0] not in ("C", "POSIX"):
-        import locale
+        import _locale as locale  # importing the wrapper would take each forked make a millisecond
 
-        with suppress(locale.Error):
+        with suppress(locale.Error):  # type: ignore[attr-defined]
             locale.setlocale(locale.LC_COLLATE, "")
             return sorted(paths, key=lambda path: locale.strxfrm(to_system(path)))
     return sorted(paths)

@@ -152,6 +152,18 @@ def test_a_packer_of_the_projects_own_finds_nothing_of_earlier_failures(project,
     project.run("-q", "out", status=1)
 
 
+def test_an_old_set_aside_copy_comes_back_although_a_new_one_has_its_name(project):
+    project.write("Makefile", "dist: ; touch ../began; until test -e ../go; do sleep .02; done\n")
+    project.write(".pwflow/set-aside/out._fail_", "old")
+    run = project.start()
+    project.await_file("../began")
+    project.write(".pwflow/set-aside/out._fail_", "new")
+    project.write("../go")
+    run.wait(0)
+    assert sorted(path.read_text() for path in (project / ".pwflow/set-aside").iterdir()) == ["new", "old"]
+    assert not list(project.path.parent.glob(".pwflow*"))
+
+
 def test_a_failure_of_such_a_recipe_is_kept_in_the_project(project):
     project.write("Makefile", "list: ; find . -type f >> $@; $(END)\n")
     project.run("END=false", status=2)

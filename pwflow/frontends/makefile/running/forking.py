@@ -63,6 +63,7 @@ class NestedMake(NamedTuple):
         """Returns the child's pid. Raises OSError."""
         ours = own_environment()
         gone, changed = ours.keys() - self.environment.keys(), self.environment.items() - ours.items()
+        private = _private_descriptors()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
         try:
             if pid := os.fork():
@@ -71,7 +72,7 @@ class NestedMake(NamedTuple):
                 gc.freeze()  # the parent's garbage must not close descriptors whose numbers are used again
                 atexit._clear()
                 loop.close()
-                _set_descriptors(stdin, *streams)
+                _set_descriptors((stdin, *streams), private)
                 self._set_environment(gone, changed)
                 sys.argv = self.argv
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -121,13 +122,19 @@ def _first_environment() -> range:
     return range(start, end)
 
 
-def _set_descriptors(*standard: int) -> None:
+def _private_descriptors() -> list[int]:
+    """Those that `exec` would close. The parent lists them, since the kernel would set up a child's /proc anew."""
+    private = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):  # the listing's own
+            if fd > 2 and not os.get_inheritable(fd):
+                private.append(fd)
+    return private
+
+
+def _set_descriptors(standard: tuple[int, int, int], private: list[int]) -> None:
     for number, fd in enumerate(standard):
         if fd != number:
             os.dup2(fd, number)
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        try:
-            if not os.get_inheritable(fd):
-                os.close(fd)
-        except OSError:
-            pass  # the listing's own
+    for fd in private:
+        os.closerange(fd, fd + 1)  # the loop has closed its own

@@ -21,9 +21,8 @@ from pwflow.frontends.makefile.rules.database import Target
 from pwflow.frontends.makefile.text import to_system
 from pwflow.model.frontend import RuleSpec, TaskSpec
 from pwflow.model.resources import CORE
-from pwflow.state.folder import new_run_id
 from pwflow.state.lock import Lock
-from pwflow.state.runlog import GraphLog, RunLog
+from pwflow.state.runlog import GraphLog, RunLog, new_run_id
 from pwflow.state.terminal import cancelling_signal
 from pwflow.state.user_folder import make_project_logs, project_logs
 

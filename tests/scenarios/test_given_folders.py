@@ -546,6 +546,21 @@ def test_a_word_that_is_a_folders_name_by_chance_ties_no_samples_together(projec
         assert project.run().ran == [f"stats/{name}"]
 
 
+@pytest.mark.parametrize(
+    "command", ["samtools fastq {input}", "nice samtools fastq {input}", "cd work; samtools view {id}.bam"]
+)
+def test_a_known_subcommand_or_a_working_folder_ties_no_samples_together(project, env, tmp_path, command):
+    (tmp_path / "samtools").symlink_to("tool")
+    project.workflow(f"""
+        rule("work/{{id}}.bam", "fastq/{{id}}", "cp {{input}} {{output}}")
+        rule("out/{{id}}", "work/{{id}}.bam", "({command}) > {{output}}")
+        task("default", [f"out/{{found.id}}" for found in match("fastq/{{id}}")])
+    """)
+    for name, text in ("s1", "old"), ("s2", "old"), ("s1", "new"):
+        project.write(f"fastq/{name}", text)
+        assert project.run(env=env).ran == [f"out/{name}", f"work/{name}.bam"]
+
+
 @pytest.mark.parametrize("arguments", ["--normals bam", "-O bam/", "c.yml", "bam {input}", "{input} bam"])
 @pytest.mark.parametrize("wrapper", ["", "nice"])
 def test_the_other_samples_count_where_nothing_shows_that_a_word_is_no_folder(project, filler, arguments, wrapper):

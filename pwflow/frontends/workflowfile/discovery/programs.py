@@ -37,6 +37,8 @@ _READERS = frozenset(
 )
 # These write no file that their command line does not show.
 _FILTERS = frozenset("sort uniq bc tac rev nl fold column shuf base64 gzip bzip2 xz ps nproc id pwd".split())
+# The first argument of these is never a path.
+_WITH_SUBCOMMANDS = frozenset("samtools bcftools bedtools seqkit seqtk sambamba bwa gatk kallisto salmon git".split())
 # These start another program, which is one of their arguments.
 _WRAPPERS = frozenset(
     """command builtin env exec nice ionice nohup setsid stdbuf time timeout xargs parallel flock taskset numactl chrt
@@ -55,7 +57,7 @@ is_to_fill = re.compile(
 ).match
 """Whether an option, a setting or a variable gives a folder to write in, as `--outdir` does and `--outgroup` not."""
 _TAKES_LABEL = re.compile(
-    r"(?i)(?:format|fmt|type|mode|method|tool|module|aligner|caller|step|stage|title|suffix|extension)s?$"
+    r"(?i)(?:(?:format|fmt|type|mode|method|tool|module|aligner|caller|step|stage|title|suffix)s?|label|split|tag)$"
 )
 _TAKES_FORMAT = re.compile(r"-[OfFt]|--(?:to|from)")
 _FORMAT = re.compile(r"(?i)[bs]am|cram|[bv]cf|bed|f(?:ast)?[aq]|g[ft]f|[ct]sv|json|html|pdf|png|svg|te?xt")
@@ -74,7 +76,9 @@ _OPTIONS = {
 
 
 def is_label(option: str, word: str) -> bool:
-    """Whether an option or a setting shows that its value is no path, although a folder may have that name."""
+    """Whether an option or a setting shows that its value is no folder to read, although one may have that name."""
+    if word in ("tmp", "temp", "scratch"):
+        return option == "-T"
     return bool(_TAKES_LABEL.search(option) or (_TAKES_FORMAT.fullmatch(option) and _FORMAT.fullmatch(word)))
 
 
@@ -142,7 +146,7 @@ def run(process: Process, argv: Sequence[str], stdin: str | None = None) -> None
     else:
         process.found.is_opaque |= name not in _FILTERS
         if name not in _FILTERS:
-            _give(process, arguments)
+            _give(process, arguments[name in _WITH_SUBCOMMANDS :], name not in _WITH_SUBCOMMANDS)
         _pass(process, arguments, stdin)
 
 
@@ -202,18 +206,26 @@ def _places_to_read(arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield option, path
 
 
-def _give(process: Process, arguments: Sequence[str]) -> None:
+def _give(process: Process, arguments: Sequence[str], may_have_subcommand: bool = True) -> None:
     """An unknown program may read in the folders that its arguments or its variables give, and in its own."""
     found = process.found
-    if arguments[1:] and re.fullmatch(r"\w[\w-]*", arguments[0]):
+    if may_have_subcommand and arguments[1:] and re.fullmatch(r"\w[\w-]*", arguments[0]):
         process.note_place(arguments[0], found.first_words)
         arguments = arguments[1:]
     exported = [(name, each) for name, values in process.exported.items() if _may_give_place(name) for each in values]
     glued = [("", word[2:]) for word in arguments if word[:1] == "-" and os.path.isdir(process.key(word[2:]) or "")]
-    for name, word in (*_places_to_read(arguments), *exported, *glued, ("", ".")):
+    for name, word in (*_places_to_read(arguments), *exported, *glued):
         for path in {word, *re.split("[,:]", word)} if "://" not in word else ():
             if process.key(path) not in found.written:  # a folder that an earlier command removes holds no input
                 _note_place(process, name, path, found.given)
+    if process.key(".") not in found.written:
+        process.note_place(".", found.given)
+        if not any(map(_names_data, arguments)):  # else it is told which file there to read
+            process.note_place(".", found.sure_places)
+
+
+def _names_data(word: str) -> bool:
+    return bool(has_stand_in(word) or re.search(r"\.[a-z]\w*$", word)) and not is_settings_file(word)
 
 
 def _note_place(process: Process, option: str, path: str, places: set[str]) -> None:
@@ -395,7 +407,7 @@ def _from_first_operand(arguments: Sequence[str]) -> Sequence[str]:
 
 def _is_known(name: str) -> bool:
     kinds = (("echo", "printf", "printenv", "env", "flock", "ln"), _WRITERS, _COMPRESSORS, _STATUS_CHANGERS, _AWKS)
-    return any(name in kind for kind in kinds) or bool(_COMPILER.fullmatch(name))
+    return any(name in kind for kind in (*kinds, _WITH_SUBCOMMANDS)) or bool(_COMPILER.fullmatch(name))
 
 
 def _interpret(process: Process, language: str, arguments: Sequence[str], stdin: str | None) -> None:

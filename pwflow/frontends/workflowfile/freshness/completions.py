@@ -28,7 +28,7 @@ class Word(Enum):
     """What the word that names a place may be instead, and so what counts there for one task of many."""
 
     PATH = auto()  # everything
-    SUBCOMMAND = auto()  # as in `samtools stats`: sources, and the outputs of earlier steps
+    SUBCOMMAND = auto()  # as in `tool stats`: sources, and the outputs of earlier steps
     LABEL = auto()  # as in `-O bam`: all but the files of other samples
 
 

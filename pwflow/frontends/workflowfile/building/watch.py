@@ -24,9 +24,9 @@ from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import References
 from pwflow.frontends.workflowfile.freshness.check import Freshness
 from pwflow.frontends.workflowfile.freshness.forcing import Forcing
-from pwflow.frontends.workflowfile.freshness.mentions import names_nothing
 from pwflow.frontends.workflowfile.freshness.places import CLOCK_TICK
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
+from pwflow.frontends.workflowfile.freshness.task_text import names_nothing
 from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.lists import PerList

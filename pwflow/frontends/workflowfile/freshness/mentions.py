@@ -1,7 +1,7 @@
 """Which files and variables tasks name without declaring them.
 
-A task's text is its command or Python function, its `setup`, `params` and `env`, and the scripts among its inputs. It
-is scanned once for all the tasks of a rule where that is possible. What is found holds for one pass of a run.
+To what `TaskText` finds, this adds what the scripts and config files among the inputs name, and the files behind globs,
+computed names and folders. What is found holds for one pass of a run.
 """
 
 from __future__ import annotations
@@ -9,54 +9,31 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from copy import copy
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
 
-from pwflow.errors import PwflowError
-from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env, filled_setup
-from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, Declaration, ScriptCommand, fill
+from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, fill
 from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles, has_stand_in
-from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner, text_of
+from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner
 from pwflow.frontends.workflowfile.freshness.completions import Completions, Word, is_in
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
 from pwflow.frontends.workflowfile.freshness.places import Places
+from pwflow.frontends.workflowfile.freshness.project_modules import ProjectModules
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
+from pwflow.frontends.workflowfile.freshness.task_text import TaskText, strings_in
 from pwflow.frontends.workflowfile.freshness.writes import UndeclaredWrites
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.sources import look_through_links, times_in
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of
-from pwflow.remote.files.stamps import content_digest
-from pwflow.remote.view import Paths
 from pwflow.state.records import Records
 
-if TYPE_CHECKING:
-    from pwflow.frontends.workflowfile.python.source import Sources
 
-_WILDCARD = re.compile(r"pwflow_(\d+)_wild(?:\.x(?![a-z]))?")
 _NAMES_OUTPUT = re.compile(r"[{.]output\b")
-_MOST_VALUES = 10_000
-_MOST_CACHED = 10_000
 _FEW, _MOST_PAIRS = 100, 100_000
 """A guess of over `_FEW` files goes into `References.lists` if its tasks times its files exceed `_MOST_PAIRS`."""
-
-
-def names_nothing(named: References) -> bool:
-    others = named.written or named.variables or named.globs or named.appended
-    return not (named.files or others or named.computed or named.given or named.lists)
-
-
-class _RulePattern(NamedTuple):
-    """What a rule's text names. The three lists hold what varies with its wildcards."""
-
-    fixed: References
-    words: list[str]  # it may read these
-    paths: list[str]  # those of the words that are paths, whatever the wildcards are
-    written: list[str]
 
 
 class Mentions:
@@ -68,14 +45,10 @@ class Mentions:
         self._records = records
         self._plan = plan
         self._recipes = recipes
-        self._templates = recipes.templates
         self.scanner = Scanner(plan.root, self.output_at, disk)
         self.modules = ProjectModules(plan.root, recipes)
-        self.plain_rules: set[Declaration] = set()
-        """The declarations whose command is known to name nothing, whatever a task's wildcards are."""
-        self._by_text: dict[object, References] = {}
-        self._by_rule: dict[Declaration, References] = {}
-        self._patterns: dict[Declaration, _RulePattern | None] = {}
+        self._text = TaskText(plan.root, recipes, self.scanner, self._is_there, self._join)
+        self.plain_rules = self._text.plain_rules
         self._long_lists: PerList[References | None] = PerList()
         self.places = Places(plan, records, hash_limit, self.scanner.disk, self.may_be_made)
         self.writes = UndeclaredWrites(plan, records, self.places, lambda task: self.of(task).written)
@@ -85,7 +58,6 @@ class Mentions:
         self.places_of: dict[Keys, Keys] = {}
         """For a list that covers the other rows of a long sample sheet, the places that those rows name."""
         self._long_large: PerList[list[str]] = PerList()
-        self._action_texts: dict[int, str] = {}
         self._left_out: tuple[Task | None, set[str]] = None, set()
         """For the task that was asked about last, the paths that it does not track."""
         self.links: dict[str, set[str]] = {}
@@ -107,7 +79,7 @@ class Mentions:
         return {keys for by_line in planned for line, keys in by_line.items() if line is not site}
 
     def in_own_text(self, task: Task) -> References:
-        named = self._by_rule.get(task.declaration) or self._in_text(task)
+        named = self._text.names(task)
         runs = named.runs
         if beside := [key for key in named.files if INPUT in key]:  # such as {input}.bai
             filled = {key.replace(INPUT, path) for key in beside for path in task.reads[: len(task.input)]}
@@ -138,9 +110,9 @@ class Mentions:
     def _with_given(self, task: Task, named: References, names_output: bool) -> References:
         """Add the files in the folders, or with the starts of names, that the task passes on."""
         given, guesses, wildcards = set(), set[Keys](), task.wildcards or {}
-        sure, first_words = (self._filled([*places], wildcards) for places in (named.sure_places, named.first_words))
+        sure, first_words = (self._text.filled(places, wildcards) for places in (named.sure_places, named.first_words))
         is_one_of_many = task.has_wildcards or self._plan.count_of_line(task) > 1
-        for place in self._filled([*named.given], wildcards):
+        for place in self._text.filled(named.given, wildcards):
             if place in task.reads or place in task.makes or self.is_untracked(task, place):
                 continue
             # A place that is named twice, as in `multiqc qc -o qc`, is not only the one to write in.
@@ -223,10 +195,7 @@ class Mentions:
         return len(keys) > _FEW and (tasks := self._plan.count_of_line(task)) > 1 and tasks * len(keys) > _MOST_PAIRS
 
     def code_of(self, task: Task) -> str:
-        run = task.declaration.run
-        if callable(run) and id(run) not in self._action_texts:
-            self._action_texts[id(run)] = text_of(run, self._sources)
-        return self._action_texts[id(run)] if callable(run) else run or ""
+        return self._text.code_of(task)
 
     def _in_scripts(self, runs: Iterable[Invocation], keys: Iterable[str]) -> References | None:
         found = [script for key in keys if any(script := self.scanner.script(key, runs))]
@@ -247,120 +216,8 @@ class Mentions:
         """Call when a file has been made or edited. If it is a script, it may name other files now."""
         self.listed.forget(key)
         if self.scanner.forget(key):
-            self._by_text.clear()
-            self._by_rule.clear()
-            self.plain_rules.clear()
-            self._patterns.clear()
+            self._text.forget()
             self._long_lists.clear()
-
-    def _in_text(self, task: Task) -> References:
-        """One scan serves all tasks of a rule, except those whose wildcards spell the name of a file."""
-        declaration, wildcards = task.declaration, task.wildcards
-        if isinstance(declaration.run, str) and "dirname" in declaration.run:  # its paths' folders matter
-            return self._scan(task) or NOTHING
-        if not wildcards:  # many `file` declarations have one command, and no properties
-            key = declaration.run if isinstance(declaration.run, str) else id(declaration.run), declaration.properties
-            if key not in self._by_text:
-                self._by_text[key] = self._scan(task) or NOTHING
-            return self._note_shared(declaration, self._by_text[key])
-        if callable(declaration.properties.params):
-            return self._scan(task) or NOTHING
-        if declaration not in self._patterns:
-            self._patterns[declaration] = self._scan_pattern(task)
-        pattern = self._patterns[declaration]
-        if pattern is None:
-            return self._scan(task) or NOTHING
-        fixed, words, paths, written = pattern
-        if not (words or written):
-            self._by_rule[declaration] = fixed
-            return self._note_shared(declaration, fixed)
-        if any(map(self._is_there, self._filled(words, wildcards))):
-            return self._scan(task) or NOTHING
-        written, appended = self._filled(written, wildcards), self._filled([*fixed.appended], wildcards)
-        files = fixed.files.union(self._filled(paths, wildcards))  # missing now, but one that appears is a change
-        return self._join(
-            [fixed._replace(files=files, written=fixed.written.union(written), appended=frozenset(appended))]
-        )
-
-    def _note_shared(self, declaration: Declaration, named: References) -> References:
-        if type(declaration.run) is str and names_nothing(named):
-            self.plain_rules.add(declaration)
-        return named
-
-    def _filled(self, patterns: list[str], wildcards: dict[str, str]) -> list[str]:
-        values = list(wildcards.values())
-        return [key_of(_WILDCARD.sub(lambda found: values[int(found[1])], text), self._plan.root) for text in patterns]
-
-    def _scan_pattern(self, task: Task) -> _RulePattern | None:
-        """Try each wildcard as a plain word and as a file's name. None if such text cannot stand in its place."""
-        scans = []
-        for ending in ("", ".x"):
-            probe = copy(task)
-            probe.wildcards = {name: f"pwflow_{index}_wild{ending}" for index, name in enumerate(task.wildcards or ())}
-            try:
-                scans.append(self._scan(probe))
-            except PwflowError:
-                return None
-        if None in scans:
-            return None
-        named, varies = self._join([scan for scan in scans if scan]), _WILDCARD.search
-        if any(map(varies, named.globs | named.variables | named.circumstances | named.computed)):
-            return None
-        files, written = set(filter(varies, named.files)), set(filter(varies, named.written))
-        fixed = named._replace(files=named.files - files, written=named.written - written)
-        paths = files & (scans[0] or NOTHING).files
-        return _RulePattern(self._join([fixed]), list(files), list(paths), list(written))
-
-    def _scan(self, task: Task) -> References | None:
-        """Returns None if the command cannot be filled in, which validation reports."""
-        run, properties = task.declaration.run, task.declaration.properties
-        env, setup = filled_env(task), filled_setup(task)
-        params = self._recipes.params(task) if properties.params else {}
-        commands = [setup] if setup else []
-        try:
-            if isinstance(run, str):
-                commands.append(self._command(task, first=False))
-                params = params if "params" in self._templates.of(task).uses else {}
-            if properties.first and "run" in properties.first:
-                commands.append(self._command(task, first=True))
-        except ValueError:
-            return None
-        texts = (*env.values(), *strings_in(params))
-        code = self.code_of(task) if callable(run) else ""
-        if isinstance(run, ScriptCommand):
-            from pwflow.frontends.workflowfile.commands.scripts import told
-
-            env |= told({"input": INPUT, "wildcards": task.wildcards, "params": params})
-        key = "\n".join(commands), texts, tuple(env.items()), code
-        named = self._by_text.get(key)
-        if named is None:
-            if len(self._by_text) > _MOST_CACHED:
-                self._by_text.clear()
-            found = [self.scanner.command(key[0], env)] if commands else []
-            if code:
-                found.append(self.scanner.command(["python", "-c", code], env))
-            named = self._by_text[key] = self._join(found + [*map(self.scanner.value, texts)])
-        return named
-
-    @cached_property
-    def _sources(self) -> Sources:
-        from pwflow.frontends.workflowfile.python.source import Sources
-
-        return Sources()
-
-    def _command(self, task: Task, first: bool) -> str:
-        """The command as a script, with stand-ins for its paths and resources."""
-        template = self._templates.of(task, first)
-        if not template.uses or isinstance(task.declaration.run, ScriptCommand):
-            return template.text
-        values: dict[str, object] = dict.fromkeys(template.uses, "1")
-        values.update(log=os.devnull, scratch="/scratch")
-        values.update(task.wildcards or (), input=_AnyPart(INPUT), output=_AnyPart(OUTPUT), mpirun="mpirun")
-        if "dirname" in template.text:
-            values["output"] = _AnyPart(os.path.join(os.path.dirname(task.name), OUTPUT))
-        if "params" in template.uses:
-            values["params"] = self._recipes.params(task)
-        return template.script(values)
 
     def _join(self, parts: list[References]) -> References:
         """Unite what several texts name, without the stand-ins, and note what they write."""
@@ -435,64 +292,3 @@ class Mentions:
             or (self._records.knows(path) and registry.rules.matches(path))
             for path in paths
         )
-
-
-class _AnyPart(Paths):
-    """One path that also answers for each part of a list of paths, by name or by position."""
-
-    class _AllNames:
-        def __contains__(self, name: str) -> bool:
-            return True
-
-    def __init__(self, path: str) -> None:
-        super().__init__([path])
-        self._spans = self._AllNames()  # type: ignore[assignment]
-
-    def __getitem__(self, index: object) -> _AnyPart:  # type: ignore[override]
-        return self
-
-
-def strings_in(params: Mapping[str, object]) -> Iterator[str]:
-    pending = list(params.values())
-    for _ in range(_MOST_VALUES):
-        if not pending:
-            return
-        value = pending.pop()
-        if isinstance(value, str | os.PathLike):
-            yield str(os.fspath(value))
-        elif isinstance(value, Mapping):
-            pending += value.values()
-        elif isinstance(value, list | tuple):
-            pending += value
-
-
-class ProjectModules:
-    """The project's modules behind each Python action, and whether any was edited after its fingerprint."""
-
-    def __init__(self, root: str, recipes: Recipes) -> None:
-        self._root = root
-        self._recipes = recipes
-        self._by_action: dict[int, tuple[str, ...]] = {}
-        self._seen: dict[str, tuple[str, str]] = {}
-        """The token and the digest of each file."""
-
-    def of(self, task: Task) -> tuple[str, ...]:
-        """The modules of a task's Python action. The first call for an action notes the files as they are."""
-        run = task.declaration.run
-        assert callable(run)
-        if id(run) not in self._by_action:
-            files = self._recipes.fingerprinter.files(run)
-            self._by_action[id(run)] = keys = tuple(key_of(path, self._root) for path in files)
-            for key, token in look_through_links([key for key in keys if key not in self._seen]).items():
-                self._seen[key] = token, _content(key, token)
-        return self._by_action[id(run)]
-
-    def edited(self, keys: Iterable[str] | None = None) -> list[str]:
-        """The edited ones among `keys`, or among all modules seen so far."""
-        now = look_through_links([*(self._seen if keys is None else filter(self._seen.__contains__, keys))])
-        touched = [key for key, token in now.items() if token != self._seen[key][0]]
-        return [key for key in touched if _content(key, now[key]) != self._seen[key][1]]
-
-
-def _content(key: str, token: str) -> str:
-    return content_digest(key, times_in(token)[0])

@@ -28,10 +28,11 @@ from pwflow.frontends.workflowfile.discovery.process import affects_result, is_i
 from pwflow.frontends.workflowfile.discovery.programs import is_settings_file
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
 from pwflow.frontends.workflowfile.freshness.completions import is_in
-from pwflow.frontends.workflowfile.freshness.mentions import Mentions, strings_in
+from pwflow.frontends.workflowfile.freshness.mentions import Mentions
 from pwflow.frontends.workflowfile.freshness.places import CLOCK_TICK, start_of, stems_of
 from pwflow.frontends.workflowfile.freshness.recipes import Recipes
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, StatCache
+from pwflow.frontends.workflowfile.freshness.task_text import strings_in
 from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task, upstream

@@ -72,6 +72,7 @@ class Uses(NamedTuple):
     leads: Sequence[Sequence[str]] = ()  # the paths that its lists and config files hold, as `Surroundings` gives them
     places: Sequence[str] = ()  # the folders that it gave to programs, where `files` cannot vouch for all they hold
     unseen: Sequence[str] = ()  # such folders that were missing, with a digest for each name
+    absent: Sequence[str] = ()  # likewise, the missing files
 
 
 class CacheEntry(NamedTuple):

@@ -24,6 +24,7 @@ DIGEST = 16  # characters in each of the two digests
 NEVER_FRESH = "-" * DIGEST  # in place of the first digest, for a task that is known to be stale
 DISTURBED = "changed while it ran: "  # with an input's path, a key of `Success.settings` that makes the task stale
 LEFT = -1  # the mtime of an output that was left in the result cache. Its `content` is its digest, however large.
+COMPANIONS = "~"  # in an output's version, comes before a digest of the files that go with it
 _CHUNK = 64
 _version_of = attrgetter("version")
 

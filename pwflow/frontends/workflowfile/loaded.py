@@ -26,8 +26,8 @@ from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import FILE, Task, upstream
 from pwflow.model.paths import folder_of, folders_of, key_of, show_name, show_some
-from pwflow.remote.files.stamps import is_visible
-from pwflow.state.records import NEVER_FRESH, Records
+from pwflow.remote.files.stamps import is_as_made, is_visible, stamp
+from pwflow.state.records import COMPANIONS, NEVER_FRESH, Records
 
 if TYPE_CHECKING:
     from pwflow.frontends.workflowfile.actions import Actions
@@ -266,6 +266,28 @@ class FormerOutputs:
         for key in plan.source_targets:
             if key not in plan.directories and records.success([key]):
                 raise PwflowError(f"you asked for '{show_name(key)}', which was once made, but no task makes it now")
+        for key in sorted(plan.tokens.keys() & records.done.keys()) if not plan.registry.has_later else ():
+            if not plan.producers.get(key) and (changed := self._outdated_by(key)):
+                raise PwflowError(
+                    f"{show_name(key)} was made from {show_some(changed)}, which has changed, and no task makes it "
+                    f"now. If it is meant as a source, accept it with `pwflow -t {show_name(key)}`"
+                )
+
+    def _outdated_by(self, key: str) -> list[str]:
+        """The inputs that have changed since this workflow made a file, unless the user has replaced that file."""
+        record = self._records.success([key])
+        shared = self._records.shared(record.how.get("shared", "#")) if record and record.how else None
+        if not (record and shared and [shared.get("workflow")] == self._plan.registry.sources[:1]):
+            return []
+        if not is_as_made(key, record.outputs[0].as_made):
+            return []
+        changed = []
+        for path, size, mtime, version, *_ in self._records.load_inputs(record.inputs):
+            content = version.partition(COMPANIONS)[0]
+            if os.path.isfile(path) and not is_visible(path, size, mtime):
+                now = stamp(path, size if content.isalnum() else -1)  # only a small file's version is its digest
+                changed += [path] if now and (now[0] != size or now[2] not in ("", content)) else []
+        return changed
 
     def _as_source(self, output: str) -> str | None:
         """The key under which the plan takes this former output for a source, if it does."""

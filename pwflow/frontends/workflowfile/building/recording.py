@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from time import time, time_ns
 from types import CodeType
 from typing import TYPE_CHECKING, Any, cast
@@ -19,18 +19,19 @@ from pwflow.frontends.workflowfile.commands.filling import filled_env, filled_se
 from pwflow.frontends.workflowfile.declaring.declaration import DEFAULTS, LONG_LIST
 from pwflow.frontends.workflowfile.discovery.process import credentials_in, is_credential
 from pwflow.frontends.workflowfile.freshness.stat_cache import dependable_ctime
+from pwflow.frontends.workflowfile.freshness.writes import LOG
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow, secrets_of
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.frontend import Ending
 from pwflow.model.paths import folders_of, key_of
 from pwflow.remote.files.stamps import stamp
 from pwflow.remote.wire.protocol import to_json
-from pwflow.state.records import LEFT, Output, Provenance, Success, Unfinished, lasting_id
+from pwflow.state.records import COMPANIONS, LEFT, Output, Provenance, Success, Unfinished, lasting_id
 from pwflow.state.runlog import Mask, plain_data
 from pwflow.version import __version__
 
 if TYPE_CHECKING:
-    from pwflow.data.result_cache import Uses
+    from pwflow.data.result_cache import CacheEntry
     from pwflow.remote.wire.messages import AttemptResult, OutputStamp
     from pwflow.software.spec import SoftwareEnv
     from pwflow.state.records import SharedProvenance
@@ -49,8 +50,8 @@ class RecordedAttempt:
     """For a task with speculative copies, all its attempts."""
     also_wrote: dict[str, str] | None = None
     """Undeclared files to record as written, which neither the task's text nor its result shows."""
-    also_used: Uses | None = None
-    """Likewise, the globs and places that a result from the cache was made with."""
+    cached: CacheEntry | None = None
+    """The entry that stands in for the attempt."""
     doubtful: Sequence[str] = ()
     """Files that changed beside the outputs, by this attempt or by someone else."""
 
@@ -167,22 +168,26 @@ class RecordedAttempt:
         evidence, digests, outputs = result.get("evidence"), result.get("digests"), []
         for at, reported in enumerate(result["stamps"]):
             key = task.makes[at]
-            seen, digest = evidence[at] if evidence else "", digests[at] if digests else ""
-            outputs.append(self._output(key, reported, seen, digest, made.get(key)))
+            seen, whole = evidence[at] if evidence else "", digests[at] if digests else ""
+            outputs.append(self._output(key, reported, seen, whole, made.get(key)))
         side_files: dict[str, Sequence[Any]] = dict(result["side"]) if "side" in result else {}
         if result.get("took_source"):  # these files may be its only copy, so they must never be deleted
             outputs, side_files = [output._replace(ours=False) for output in outputs], {}
-        if record and record.side_files:  # those that it no longer makes are still ours to clean
-            side_files = record.side_files | side_files
+        made_beside = [*side_files]
+        if record and record.side_files:
+            side_files = self._former_side_files(record, side_files, result) | side_files
         if not self._reading and task.declaration not in freshness.mentions.plain_rules:
             # A word of the command has become a file while the attempt ran.
             self._reading = Reading(self._loaded, self._watch, task, record, self._began)
-        written, undeclared, disturbed = self._reading.end(result, self.also_used) if self._reading else ({}, "", [])
+        written, undeclared, disturbed = self._reading.end(result, self.cached) if self._reading else ({}, "", [])
         if made and self._reading and not self._same_again and freshness.mentions.has_hidden_results(task):
             outputs = [output._replace(version=self.action.token) for output in outputs]
         if self.also_wrote:
             written = self.also_wrote | written
             freshness.mentions.writes.note(task, written)
+        if (written or made_beside or undeclared or self.cached) and not self._same_again:
+            ending = self._companions(written, made_beside, undeclared)
+            outputs = [output._replace(version=output.version + ending) for output in outputs]
         freshness.record(
             task, outputs, side_files, result["seconds"], self.grant.host, written, undeclared, how, disturbed
         )
@@ -193,6 +198,35 @@ class RecordedAttempt:
             if task in freshness.revived:
                 self._loaded.passes.held_temps[task.name] = task.makes
         return outputs
+
+    def _former_side_files(
+        self, record: Success, now: Container[str], result: AttemptResult
+    ) -> dict[str, Sequence[Any]]:
+        """Delete the side files that the task no longer writes. Returns those that stay, which are ours to clean."""
+        properties, is_made = self.task.declaration.properties, self._loaded.freshness.mentions.is_made
+        may_delete = properties.atomic and not (properties.keep or result.get("took_source"))
+        former = [key for key in record.side_files if key not in now]
+        if may_delete and self.task not in self._loaded.freshness.irreplaceable:
+            if unowned := [key for key in former if not is_made(key)]:
+                record.delete_files(unowned)
+        return {key: record.side_files[key] for key in former if os.path.lexists(key)}
+
+    def _companions(self, written: dict[str, str], side_files: list[str], undeclared: str) -> str:
+        from pwflow.frontends.workflowfile.freshness.side_files import (
+            companion_limit,
+            companions_of,
+            companions_of_entry,
+        )
+
+        if self.cached:
+            return companions_of_entry(self._loaded, self.task, self.cached)
+        new = {key for key, left in written.items() if left not in (LOG, self.earlier_written.get(key))}
+        limit, read = (
+            companion_limit(self._loaded, len(new.union(side_files))),
+            self._loaded.freshness.undeclared.keys_in,
+        )
+        files = [(key, seen[0], seen[2]) for key in new.union(side_files) if (seen := stamp(key, limit))]
+        return companions_of(self._loaded, self.task, files, read(undeclared) if undeclared else ())
 
     def _output(self, key: str, reported: OutputStamp, evidence: str, digest: str, earlier: Output | None) -> Output:
         """An output keeps its earlier version if it has come out the same, so that its readers need not run."""
@@ -212,6 +246,8 @@ class RecordedAttempt:
         else:
             is_same = size == earlier.size and has_same_sample is not False
         version = earlier.version if earlier and is_same else (size and (content or digest)) or self.action.token
+        if earlier and is_same and not self._same_again:
+            version = version.partition(COMPANIONS)[0]
         ctime = dependable_ctime(int(changed_at)) if changed_at.isdecimal() else 0
         return Output(key, size, mtime, content, link, version, True, ctime)
 

@@ -27,6 +27,7 @@ from pwflow.frontends.workflowfile.freshness.forcing import Forcing
 from pwflow.frontends.workflowfile.freshness.places import CLOCK_TICK
 from pwflow.frontends.workflowfile.freshness.stat_cache import StatCache, ctime_shows_edit
 from pwflow.frontends.workflowfile.freshness.task_text import names_nothing
+from pwflow.frontends.workflowfile.freshness.undeclared import NOT_RECORDED
 from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
 from pwflow.frontends.workflowfile.planning.lists import PerList
@@ -38,7 +39,7 @@ from pwflow.remote.files.stamps import attributes_of, same_time, stamp_directory
 from pwflow.state.records import Success
 
 if TYPE_CHECKING:
-    from pwflow.data.result_cache import Uses
+    from pwflow.data.result_cache import CacheEntry
     from pwflow.remote.wire.messages import AttemptResult
 
 Snapshot = dict[str, "os.stat_result | None"]
@@ -146,7 +147,7 @@ class Reading:
             if ((producer := producers.get(key)) is None or has_adopted(producer.makes)) and key not in addresses
         ]
 
-    def end(self, result: AttemptResult, cached: Uses | None = None) -> tuple[dict[str, str], str, list[str]]:
+    def end(self, result: AttemptResult, cached: CacheEntry | None = None) -> tuple[dict[str, str], str, list[str]]:
         """Returns `written` and `undeclared` for the record, and the inputs that changed while the attempt ran."""
         task, undeclared, is_python = (
             self._task,
@@ -182,9 +183,11 @@ class Reading:
         disturbed = [key for key in during if key in counted and (key in task.reads or not undeclared.is_written(key))]
         disturbed += self._mentions.modules.edited(self._modules)
         variables = {*named.variables, *filter(affects_result, result.get("variables", ()))}
-        if cached:
-            named = named._replace(globs=named.globs.union(cached.globs), gathered=named.gathered.union(cached.places))
-        reference = undeclared.store(task, files, named.globs, variables, named, unseen=cached.unseen if cached else ())
+        before = NOT_RECORDED
+        if uses := cached and cached.uses:
+            named = named._replace(globs=named.globs.union(uses.globs), gathered=named.gathered.union(uses.places))
+            before = before._replace(unseen=[*uses.unseen], absent=[*uses.absent])
+        reference = undeclared.store(task, files, named.globs, variables, named, before)
         return written, reference, list(dict.fromkeys(disturbed))
 
     def _named(self, result: AttemptResult) -> References:

@@ -10,7 +10,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from hashlib import sha256
 from threading import Lock
 from time import time_ns
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pwflow.data.result_cache import PROJECT, CacheEntry, Damaged, Item, ResultCache, Uncacheable, Uses, name_of
 from pwflow.frontends.workflowfile.caching.surroundings import Guess, Surroundings, is_system_path
 from pwflow.frontends.workflowfile.freshness.large_places import LargePlace
+from pwflow.frontends.workflowfile.freshness.side_files import companions_of_entry
 from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MADE, State, dependable_ctime
 from pwflow.frontends.workflowfile.freshness.writes import left_state
 from pwflow.frontends.workflowfile.loaded import LoadedWorkflow
@@ -27,7 +28,7 @@ from pwflow.frontends.workflowfile.steps import Steps, Wait, run_now
 from pwflow.model.paths import addresses, key_of, parents_of, show_name
 from pwflow.remote.files.stamps import digest, odd_modes, same_time, stamp, times_of, whole_digest
 from pwflow.state.journal import DIGESTS
-from pwflow.state.records import LEFT, NEVER_FRESH, Label, Output, Success
+from pwflow.state.records import COMPANIONS, LEFT, NEVER_FRESH, Label, Output, Success
 
 if TYPE_CHECKING:
     from pwflow.remote.files.stamps import Times
@@ -136,6 +137,8 @@ class CacheLookup:
         text += ascii([guess, guess.is_partial and self._loaded.plan.root])
         if self._loaded.freshness.mentions.reads_hidden_results(task):
             raise Uncacheable
+        states = (self._loaded.stat_cache.state(key) for key in task.reads if self._loaded.plan.producers.get(key))
+        text += "".join(version.partition(COMPANIONS)[2] for _, _, version, _ in states)
         return Keying(text, self.digests.reader(reads, guess.inside, has_run), guess.outside)
 
     def variant(self, task: Task, uses: Uses, has_run: bool = False) -> Keying:
@@ -147,7 +150,7 @@ class CacheLookup:
         text = ascii([matches, values, self._loaded.settings.pass_env if values else None, guess])
         places = [*map(self._loaded.freshness.mentions.places.contents, uses.places)]
         names = [None if contents.large else sorted(contents.sources - own) for contents in places]
-        text += ascii([names, [undeclared.find(path.rstrip("/")) for path in uses.unseen]])
+        text += ascii([names, [undeclared.find(path.rstrip("/")) for path in (*uses.unseen, *uses.absent)]])
         files = dict.fromkeys([*uses.files, *(key for keys in matches for key in keys), *guess.inside])
         large = [contents.large for contents in places if contents.large]
         return Keying(text, self.digests.reader((), files, has_run, large), guess.outside)
@@ -181,7 +184,7 @@ class CacheLookup:
         except (Uncacheable, OSError):
             return None
         self.digests.save()
-        may_take = may_take and not loaded.plan.log_has_reader(task)  # no entry holds a log
+        may_take = may_take and not self._has_log_with_reader(task)  # no entry holds a log
         if not may_take or (loaded.forcing.is_active and loaded.forcing.reason(task)):
             return None
         try:
@@ -191,6 +194,16 @@ class CacheLookup:
             return None
         finally:
             self.flush()
+
+    def _has_log_with_reader(self, task: Task) -> bool:
+        appended = self._loaded.freshness.mentions.of(task).appended
+        return self._loaded.plan.log_has_reader(task) or bool(appended and appended & self._files_read)
+
+    @cached_property
+    def _files_read(self) -> set[str]:
+        """The files that the plan's tasks name, other than to write them."""
+        named = (self._loaded.freshness.mentions.of(task) for task in self._loaded.plan.tasks if task.has_action)
+        return {key for each in named for key in each.files - each.written}
 
     def _reads_partial_folder(self, task: Task) -> bool:
         """Whether it reads a folder of which some files have yet to be fetched."""
@@ -244,8 +257,7 @@ class CacheLookup:
         return task in self._seen and any(self._seen[task].guess)
 
     def strays(self, task: Task) -> list[str]:
-        named = self._around.named(task)
-        return self._around.strays(task, named, self._seen[task].when) if named.is_opaque else []
+        return self._around.strays(task, self._around.named(task), self._seen[task].when)
 
     def complete(self, task: Task, uses: Uses, result: AttemptResult, is_staged: bool) -> tuple[Uses, bool]:
         """Adds the outside files and leads of a task that has run, and says whether it serves only this project.
@@ -292,9 +304,11 @@ class CacheLookup:
             return None
         entry, loaded = hit.entry, self._loaded
         record = loaded.records.success(task.makes)
-        versions = {made.content: made.version for made in record.outputs if made.size} if record else {}
+        outputs = record.outputs if record else []
+        versions = {made.content: made.version.partition(COMPANIONS)[0] for made in outputs if made.size}
+        ending = companions_of_entry(loaded, task, entry)
         outputs = [
-            Output(key, size, LEFT, content, "", versions.get(content, content) if size else entry.id, False)
+            Output(key, size, LEFT, content, "", (versions.get(content, content) if size else entry.id) + ending, False)
             for key, (_, size, content, *_) in zip(task.makes, entry.outputs, strict=True)
         ]
         loaded.stat_cache.store(NEVER_FRESH, Success("", {}, [], outputs, {}, entry.seconds, None))

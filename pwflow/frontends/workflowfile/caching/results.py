@@ -117,7 +117,7 @@ class CachedResults:
         # A list or script that names these may itself have been left in the cache.
         is_action = callable(attempt.task.declaration.run)
         result["opened"] = [key for key in entry.uses.files if is_action or key[0] != "/"]
-        result["variables"], attempt.also_used = entry.uses.variables, entry.uses
+        result["variables"], attempt.cached = entry.uses.variables, entry
         return result
 
     def note_taken(self, task: Task, entry: CacheEntry, result: AttemptResult) -> None:
@@ -221,8 +221,11 @@ class CachedResults:
         files -= freshness.undeclared.only_values(task, files, recorded.variables)
         own = own | {key for key in named.written if key not in named.files or not os.path.lexists(key)}
         uses = Uses(sorted(files - own), sorted(recorded.globs), sorted(recorded.variables), sorted(files & own))
-        places = sorted({*recorded.places}.difference(named.gathered).union(freshness.mentions.large_places(named)))
-        return uses._replace(places=places, unseen=recorded.unseen if "commands" in result else [])
+        places = set(freshness.mentions.large_places(named))
+        if "commands" in result or freshness.mentions.reads_generated_text(task):  # a lookup may not see what they name
+            uses = uses._replace(unseen=recorded.unseen, absent=[*recorded.absent, *recorded.listed])
+            places.update(recorded.places)
+        return uses._replace(places=sorted(places))
 
     def _guarded(self, task: Task, add: Callable[[], None]) -> None:
         try:

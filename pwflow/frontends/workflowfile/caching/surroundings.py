@@ -17,7 +17,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
-from pwflow.frontends.workflowfile.discovery.process import INPUT, LEAD, ProjectFiles, language_of_suffix
+from pwflow.frontends.workflowfile.discovery.process import INPUT, LEAD, WRITTEN_IN, ProjectFiles, language_of_suffix
 from pwflow.frontends.workflowfile.discovery.scanner import References, text_of
 from pwflow.frontends.workflowfile.freshness.mentions import Mentions
 from pwflow.frontends.workflowfile.freshness.writes import NAMED_LIKE_LOG
@@ -96,7 +96,9 @@ class Surroundings:
         """The project's files of which the task asks whether they are there."""
         names = _with_inputs(task, named.circumstances).difference(task.reads, task.makes)
         return sorted(
-            name for name in names if name[0] not in "/$" + LEAD and not self._mentions.is_untracked(task, name)
+            name
+            for name in names
+            if name[0] not in "/$" + LEAD + WRITTEN_IN and not self._mentions.is_untracked(task, name)
         )
 
     def circumstances(self, task: Task, named: References) -> str:
@@ -204,13 +206,18 @@ class Surroundings:
         return {key_of(path, self._plan.root) for path in found}
 
     def strays(self, task: Task, named: References, since: int) -> list[str]:
-        """New files behind the leads of a program that has run, which it may have written and no entry would hold.
+        """New files that a task may have written and no entry would hold: behind its leads, or where its text writes.
 
         The worker has looked in the folders of its outputs.
         """
         watched = {*map(os.path.dirname, task.makes), *task.makes, *task.reads, ".", ".."}
         found: list[str] = []
-        for lead in sorted(name[1:] for name in named.circumstances if name[0] == LEAD and name[1] != "/"):
+        for place in (name[1:] for name in named.circumstances if name[0] == WRITTEN_IN and name[1] not in "/*"):
+            if not (place in watched or os.path.isfile(place) or os.path.dirname(place) in watched - {"", "."}):
+                found += islice(glob.iglob(place if "*" in place else place + "/**/*", recursive=True), _MOST_WALKED)
+        found = [*filter(os.path.isfile, found)]
+        leads = [name[1:] for name in named.circumstances if name[0] == LEAD and name[1] != "/"]
+        for lead in sorted(leads) if named.is_opaque else ():
             folder, name = os.path.split(lead)
             if lead in watched or _IS_PATTERN(lead):
                 continue

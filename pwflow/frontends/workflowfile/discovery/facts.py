@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator
 
 from pwflow.frontends.workflowfile.discovery import programs
 from pwflow.frontends.workflowfile.discovery.process import (
+    INPUT,
     UNKNOWN,
     VARIABLE_END,
     VARIABLE_START,
+    WORKED_OUT,
     Process,
     Strings,
     has_stand_in,
@@ -38,6 +40,22 @@ _READS = re.compile(
 def value_of(variable: str) -> str:
     """A mark for the value of an environment variable, which `filled` replaces in any text of the facts."""
     return VARIABLE_START + variable + VARIABLE_END
+
+
+def unknown_result(function: str, arguments: Iterable[str]) -> Strings:
+    """What a function returns of which nothing else is known."""
+    is_counted = function in ("range", "seq", "seq_len", "seq_along", "setdiff", "enumerate")
+    is_read = _READS.fullmatch(function) and "parse" not in function and "arg" not in function
+    return (WORKED_OUT if is_counted or is_read or WORKED_OUT in arguments else UNKNOWN,)
+
+
+def replaced(texts: Strings, old: str, new: str, most: int = -1) -> Strings:
+    """The texts with `old` replaced. In one that only a task knows, `new` may then stand anywhere."""
+    anywhere = UNKNOWN + new + UNKNOWN if new else UNKNOWN
+    return tuple(
+        anywhere if _VARIABLE.sub("", text).strip(UNKNOWN) in ("", INPUT) and text else text.replace(old, new, most)
+        for text in texts
+    )
 
 
 def constant(name: str) -> str:
@@ -75,7 +93,7 @@ class Facts:
     def listed(self, folders: Strings, pattern: str) -> Strings:
         """Note a listing, and return its globs."""
         self.mentioned += folders
-        if any(each.rstrip("/") == UNKNOWN for each in folders):
+        if any(each.rstrip("/") in (UNKNOWN, WORKED_OUT) for each in folders):
             self.globs.append(UNKNOWN + pattern)
         patterns = tuple(each.rstrip("/") + pattern for each in folders if each and UNKNOWN not in each)
         self.globs += patterns
@@ -134,8 +152,8 @@ class Facts:
                 if UNKNOWN in pattern:
                     each.may_open(pattern)
             for path in filled(each, [*self.globs, *self.read]):
-                if path.startswith(UNKNOWN + "/") and path.replace(UNKNOWN, "").isprintable():
-                    each.found.in_any_folder.add(path[1:])
+                if re.match(f"{UNKNOWN}+/", path) and path.replace(UNKNOWN, "").isprintable():
+                    each.found.in_any_folder.add(path.lstrip(UNKNOWN))
             for command, folder in self.commands:
                 child = each.child()
                 child.change_folder(next(filled(each, [folder]), UNKNOWN))

@@ -10,10 +10,18 @@ import os
 import re
 from collections.abc import Callable
 
-from pwflow.frontends.workflowfile.discovery.facts import TARGET_KEYWORD, Facts, filled, value_of
+from pwflow.frontends.workflowfile.discovery.facts import (
+    TARGET_KEYWORD,
+    Facts,
+    filled,
+    replaced,
+    unknown_result,
+    value_of,
+)
 from pwflow.frontends.workflowfile.discovery.process import (
     MOST_VALUES,
     UNKNOWN,
+    WORKED_OUT,
     Process,
     ProjectFiles,
     Strings,
@@ -29,7 +37,7 @@ _ENVIRONMENT_VARIABLE = re.compile(
     r"""(?:\bENV(?:IRON)?|environ)[\[{]\s*["']?(\w+)|get\(ENV,\s*"(\w+)|process\.env\.(\w+)"""
 )
 _WHOLE_ENVIRONMENT = re.compile(r"Sys\.getenv\(\)|%ENV\b|(?:\bin |keys\()ENV(?:IRON)?\b|\bENV\.(?:each|keys|select)")
-_PERL_MODULE = re.compile(r"(?m)^\s*(?:use|require)\s+([A-Z][\w:]*)")
+_PERL_MODULE = re.compile(r"(?m)(?:^|[;{])\s*(?:use|require)\s+([A-Z][\w:]*)")
 _INCLUDES = frozenset(
     "source sys.source debugSource render knit include require require_relative do dofile import".split()
 )
@@ -188,6 +196,8 @@ class _Reader:
                 self.facts.write(term)
             elif token[0] in "\"'" and previous == "<":
                 self.facts.read += term
+            elif (previous == ":" and token.isdigit()) or (token == ":" and previous.isdigit()):  # as in 1:n
+                values.append(WORKED_OUT)
             elif previous in (".", "*", "+") and values:
                 values = list(joined([tuple(values), term or (UNKNOWN,)]))
             else:
@@ -250,6 +260,10 @@ class _Reader:
             return joined(self._evaluated(part) if at % 2 else (part,) for at, part in enumerate(parts))
         if name == "dirname":
             return tuple(UNKNOWN if UNKNOWN in path else self._disk.parent(path) for path in first)
+        if name in ("sub", "gsub") and len(plain) > 2:
+            return replaced((UNKNOWN,), "", plain[1][0])
+        if name in ("str_replace", "str_replace_all") and len(plain) > 2:
+            return replaced((UNKNOWN,), "", plain[2][0])
         if name in _YIELD_THEIR_ARGUMENTS:
             return everything
         if name in ("getwd", "pwd"):
@@ -287,7 +301,7 @@ class _Reader:
             target = int(bool(re.match("write|save|fwrite", name)))  # R's writers take the data first
             for index, (keyword, values) in enumerate(arguments):
                 facts.passed_to(name, values, bool(TARGET_KEYWORD.fullmatch(keyword)) if keyword else index == target)
-        return (UNKNOWN,)
+        return unknown_result(name, everything)
 
     def _listed(self, name: str, first: Strings, named: dict[str, Strings]) -> Strings:
         """The files that a listing gives now, as in `for (f in list.files("R", full.names = TRUE)) source(f)`."""

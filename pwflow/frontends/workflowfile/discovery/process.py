@@ -17,11 +17,15 @@ from pwflow.remote.variables import variables_sought
 
 UNKNOWN = "\x01"
 """Stands for a piece of text that only the running task knows."""
+WORKED_OUT = UNKNOWN * 2
+"""Such a piece that comes from a count, a sum or a file's content, and so need not be any word of the task."""
 VARIABLE_START, VARIABLE_END = "\x02", "\x03"
 """Enclose the name of a variable of the environment, where its value is still to be filled in."""
 
 LEAD = "\x04"
 """Among `circumstances`, comes before a path or glob that may stand for files that are read."""
+WRITTEN_IN = "\x05"
+"""Among `circumstances`, comes before a folder or glob that may stand for files that are written."""
 
 _LONGEST_SCRIPT = 2**20
 """Only this many bytes of a script are read. What follows is usually data, such as the archive in an installer."""
@@ -39,8 +43,9 @@ Strings = tuple[str, ...]
 _LIKE_A_PATH = re.compile(r"(?!-)[\w.+~/@%-]*(?:\.[A-Za-z]\w*|/[\w.+-]*[\w+-])")
 _may_be_name = re.compile(r"(?!/)(?=.*[^\W\d])[\w ./+-]+").fullmatch
 _NO_PATH = re.compile("[\0-\x1f\ud800-\udc7f\udd00-\udfff]|://")  # UNKNOWN is a control character too
-# An unknown start may be any folder, so only the end of a file's name can follow it.
-_PARTLY_KNOWN = re.compile(rf"(?=.*\w)(?:{UNKNOWN}[\w.+-]*|[\w.+/-][\w .+/{UNKNOWN}-]*)").fullmatch
+_PARTLY_KNOWN = re.compile(rf"(?=.*\w)[\w.+/-][\w .+/{UNKNOWN}-]*").fullmatch
+# An unknown start may be that of any path, so only one known piece can follow it.
+_KNOWN_PIECE = re.compile(rf"{UNKNOWN}+((?=.*[^\W_])[\w.+/-]+)({UNKNOWN}*)").fullmatch
 _PATH_IN_TEXT = re.compile(r"[\w./+-]*\.[A-Za-z]\w*")
 _SEPARATORS = re.compile(r"[=,:@;]")
 _GLUED_OPTION = re.compile(r"-[A-Za-z].")
@@ -167,8 +172,10 @@ class Process:
                 self.found.appended.add(key)
         elif appends and UNKNOWN in path + self.folder:
             self.found.is_opaque = self.found.appends_unseen = True
-        elif pattern := self.key(path.replace(UNKNOWN, "*")):
-            self.found.filled.add(pattern)
+        elif key := self.key(re.sub(f"{UNKNOWN}+", "*", path)):
+            self.found.filled.add(key)
+        if key and not appends and self.disk.notes_circumstances:
+            self.found.circumstances.add(WRITTEN_IN + key)
 
     def read(self, path: str) -> str | None:
         """Note a path that is certainly opened, and return its key."""
@@ -182,8 +189,15 @@ class Process:
     def read_computed(self, path: str) -> None:
         """Note a path that is opened, if only a part of it is known. `Completions` guesses the rest for each task."""
         self.found.opens_unknown |= UNKNOWN in path
-        if UNKNOWN in path and _PARTLY_KNOWN(path) and (key := self.pattern_key(re.sub(f"{UNKNOWN}+", "*", path))):
-            self.found.computed.add(key)
+        if self.folder == UNKNOWN and looks_like_path(path) and path[0] not in "/~":
+            path = f"{UNKNOWN}/{path}"
+        if known := _KNOWN_PIECE(path):
+            self.found.pieces.add((known[1], bool(known[2])))
+        if UNKNOWN in path and (_PARTLY_KNOWN(path) or (known and not ("/" in path or known[2]))):
+            if key := self.pattern_key(re.sub(f"{UNKNOWN}+", "*", path)):
+                self.found.computed.add(key)
+                if WORKED_OUT in path and not known:
+                    self.found.worked_out.add(key)
 
     def may_open(self, word: str) -> None:
         """Note a word that may be a folder, the start of names, or a name with a computed part."""
@@ -226,7 +240,7 @@ class Process:
         if word in (INPUT, OUTPUT):
             return
         self.found.opens_unknown |= UNKNOWN in word
-        if not follow:  # the program is known to read it
+        if not follow or word[:1] == UNKNOWN:  # the program is known to read it, or it may be named after an input
             self.read_computed(word)
         if not word.startswith("-"):
             self._maybe_read(word, follow)
@@ -312,6 +326,8 @@ class Findings:
         self.appended: set[str] = set()
         self.circumstances: set[str] = set()
         self.computed: set[str] = set()
+        self.worked_out: set[str] = set()
+        self.pieces: set[tuple[str, bool]] = set()
         self.given: set[str] = set()
         self.sure_places: set[str] = set()
         self.first_words: set[str] = set()
@@ -334,6 +350,8 @@ class Findings:
         self.handed |= other.handed
         self.passed |= other.passed
         self.computed |= other.computed
+        self.worked_out |= other.worked_out
+        self.pieces |= other.pieces
         self.given |= other.given
         self.sure_places |= other.sure_places
         self.first_words |= other.first_words
@@ -402,7 +420,7 @@ class ProjectFiles:
     def parent(self, path: str) -> str:
         """Like `dirname`, but what lies above the project is spelled from its root, so that it gets a key."""
         path = path.removesuffix("/.").rstrip("/") or path
-        if path.endswith((UNKNOWN, VARIABLE_END)):
+        if path.endswith((UNKNOWN, VARIABLE_END, INPUT)):
             return UNKNOWN
         return path + "/.." if path == self.root or path.endswith("/..") else os.path.dirname(path) or "."
 
@@ -492,7 +510,9 @@ class ProjectFiles:
 def in_folder(key: str, tail: str) -> tuple[str, str]:
     """Joins a folder and one of `Findings.in_any_folder`, and says whether that is a "glob" or a "computed" name."""
     pattern = re.sub(f"{UNKNOWN}+", "*", tail)
-    return ("computed", key + pattern) if UNKNOWN in tail and "*" not in tail else ("glob", glob.escape(key) + pattern)
+    is_computed = UNKNOWN in tail and "*" not in tail
+    path = ((key if is_computed else glob.escape(key)) + pattern).removeprefix("./")
+    return "computed" if is_computed else "glob", path
 
 
 def language_of_interpreter(name: str) -> str | None:

@@ -218,6 +218,9 @@ def _give(process: Process, arguments: Sequence[str], may_have_subcommand: bool 
         for path in {word, *re.split("[,:]", word)} if "://" not in word else ():
             if process.key(path) not in found.written:  # a folder that an earlier command removes holds no input
                 _note_place(process, name, path, found.given)
+    operands = [path for option, path in _places_to_read(arguments) if not option]
+    if "." in map(process.key, operands) and not any(map(has_stand_in, arguments)):  # it is given no other data
+        process.read_matches(glob.escape(process.disk.root) + "/**")
     if process.key(".") not in found.written:
         process.note_place(".", found.given)
         if not any(map(_names_data, arguments)):  # else it is told which file there to read
@@ -247,6 +250,8 @@ def _read_given_folders(process: Process, arguments: Sequence[str]) -> None:
         arguments = arguments[:-1]  # as with cp, the last one is where the results go
     for option, path in _places_to_read(arguments):
         _note_place(process, option, path, found.handed)
+        if process.key(path) == ".":
+            found.passed.add(".")
 
 
 def _is_output(option: str, value: str) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import glob
 import json
 import os
 import re
@@ -11,8 +12,26 @@ from collections.abc import Callable, Iterator
 from itertools import filterfalse, repeat, takewhile
 
 from pwflow.frontends.workflowfile.discovery import other_languages
-from pwflow.frontends.workflowfile.discovery.facts import LOOKS, TARGET_KEYWORD, Facts, constant, filled, value_of
-from pwflow.frontends.workflowfile.discovery.process import MOST_VALUES, UNKNOWN, Process, ProjectFiles, Strings, joined
+from pwflow.frontends.workflowfile.discovery.facts import (
+    LOOKS,
+    TARGET_KEYWORD,
+    Facts,
+    constant,
+    filled,
+    replaced,
+    unknown_result,
+    value_of,
+)
+from pwflow.frontends.workflowfile.discovery.process import (
+    MOST_VALUES,
+    UNKNOWN,
+    VARIABLE_END,
+    WORKED_OUT,
+    Process,
+    ProjectFiles,
+    Strings,
+    joined,
+)
 from pwflow.frontends.workflowfile.python.project import find_module, imports_in
 from pwflow.frontends.workflowfile.python.source import parse
 
@@ -113,7 +132,7 @@ class Interpreter:
             for module, names, level in facts.imports:
                 above = os.path.normpath(os.path.join(folder, *[".."] * (level - 1)))
                 # Whether a folder was put before or after the others is not followed, so each is searched.
-                for folders in [[above]] if level else [self._path, *([each] for each in self._path[1:])]:
+                for folders in [[above]] if level else [self._path, *([each] for each in self._path)]:
                     self._import(module, names, folders)
                 if not level:
                     self._import_installed(module, names)
@@ -138,6 +157,7 @@ class Interpreter:
             if name != "*":
                 self._find(name, folders, False, is_main)
             elif folders:  # `__all__`, or a name that is computed, may give any module of the package
+                self._process.found.globs.add(os.path.normpath(glob.escape(folders[0]) + "/*.py"))
                 for key in self._process.disk.glob(folders[0] + "/*.py", self._process.disk.root):
                     self._load(key, False)
 
@@ -395,7 +415,7 @@ class _Reader:
         if isinstance(node, ast.Attribute) and node.attr == "parent":
             return tuple(map(self._disk.parent, self._values(node.value)))
         if isinstance(node, ast.Attribute) and self._name(node.value) in self._imported:
-            return ("python",) if node.attr == "executable" else (constant(node.attr),)
+            return ({"executable": "python", "argv": UNKNOWN}.get(node.attr) or constant(node.attr),)
         if isinstance(node, ast.Name | ast.Attribute):
             return self._of_name(self._name(node))
         if isinstance(node, ast.JoinedStr):
@@ -406,6 +426,8 @@ class _Reader:
             return joined(map(self._values, (node.left, node.right)), "/" if isinstance(node.op, ast.Div) else "")
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
             return self._formatted(node.left, r"%[-\d.]*[sdfr]", getattr(node.right, "elts", [node.right]))
+        if isinstance(node, ast.BinOp):
+            return (WORKED_OUT,)
         if isinstance(node, ast.IfExp):
             return self._any_of([node.body, node.orelse])
         if isinstance(node, ast.List | ast.Tuple | ast.Set):
@@ -425,7 +447,7 @@ class _Reader:
             self._known[name] = ("python",) if name == "executable" else (UNKNOWN,)  # also while it refers to itself
             if name in self._bound:
                 self._known[name] = self._any_of(self._bound[name])
-            elif name in self._imported or ("*" in self._imported and name.isupper()):
+            elif (name in self._imported and name != "argv") or ("*" in self._imported and name.isupper()):
                 self._known[name] = (constant(name),)
         return self._known[name]
 
@@ -485,7 +507,9 @@ class _Reader:
         if owner and name == "with_name" and arguments:
             return joined([tuple(map(self._disk.parent, self._values(owner))), self._values(arguments[0])], "/")
         if owner and name == "with_suffix" and arguments:
-            stems = tuple(os.path.splitext(path)[0] for path in self._values(owner))
+            stems = tuple(
+                UNKNOWN if path.endswith(VARIABLE_END) else os.path.splitext(path)[0] for path in self._values(owner)
+            )
             return joined([stems, self._values(arguments[0])])
         if name in self._functions:
             return self._of_name(name)
@@ -495,4 +519,10 @@ class _Reader:
             return tuple(map(self._disk.parent, self._values(subject)))
         if subject and name in ("realpath", "resolve"):
             return tuple(map(self._disk.resolve, self._values(subject)))
-        return self._values(subject) if subject and name in _UNCHANGED else (UNKNOWN,)
+        if owner and name == "replace" and len(arguments) > 1:
+            return replaced(self._values(owner), self._any_of(arguments[:1])[0], self._any_of(arguments[1:2])[0])
+        if name == "sub" and len(arguments) > 2:
+            return replaced((UNKNOWN,), "", self._any_of(arguments[1:2])[0])
+        if subject and name in _UNCHANGED:
+            return self._values(subject)
+        return unknown_result(name, self._any_of([*filter(None, (owner, *arguments[:1]))]))

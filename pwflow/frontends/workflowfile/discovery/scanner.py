@@ -61,6 +61,8 @@ class References(NamedTuple):
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
     sure_places: frozenset[str] = frozenset()  # those of `given` that no option announces as a format or the like
     first_words: frozenset[str] = frozenset()  # those of `given` that may be subcommands
+    worked_out: frozenset[str] = frozenset()  # those of `computed` with a part that is no word of the task
+    pieces: frozenset[tuple[str, bool]] = frozenset()  # what follows a path's unknown start, and whether more does
     gathered: frozenset[str] = frozenset()  # the places, as `Places` has them, in which it may read any file
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers
 
@@ -148,6 +150,8 @@ class Scanner:
             frozenset((found.given | found.first_words) - found.folders),
             frozenset(found.sure_places - first_words),
             first_words,
+            frozenset(found.worked_out),
+            frozenset(found.pieces),
         )
         return References(files, written, variables, globs, found.changes_status, runs, appended, *rest)
 

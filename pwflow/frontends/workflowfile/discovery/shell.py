@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pwflow.frontends.workflowfile.commands.shell_quoting import Document, Quoting, Slot
 from pwflow.frontends.workflowfile.commands.shell_syntax import NextWord, ScriptScanner
 from pwflow.frontends.workflowfile.discovery import programs
+from pwflow.frontends.workflowfile.discovery.facts import replaced
 from pwflow.frontends.workflowfile.discovery.process import (
     INPUT,
     MOST_VALUES,
@@ -432,6 +433,8 @@ class Shell:
         if name == "dirname":
             return tuple(map(process.disk.parent, operands))
         if name == "basename" and 0 < len(operands) < 3:
+            if INPUT in operands[0]:
+                return (UNKNOWN,)
             return (os.path.basename(operands[0]).removesuffix("".join(operands[1:])),)
         if name in ("realpath", "readlink"):
             return tuple(process.disk.resolve(os.path.join(process.folder, word)) for word in operands)
@@ -577,7 +580,7 @@ class Shell:
             return tuple(_trim(value, operator, operand[0]) for value in values)
         if operator[0] == "/" and operand and not re.search(r"^[#%/]|[*?[\\\x01]", operand[0]):
             old, _, new = operand[0].partition("/")
-            return tuple(value.replace(old, new, -1 if operator == "//" else 1) for value in values)
+            return replaced(values, old, new, -1 if operator == "//" else 1)
         return values if operator[-1] == "?" else (UNKNOWN,)
 
     def _value(self, name: str) -> Strings:
@@ -624,7 +627,7 @@ def _numbers(first: str, last: str) -> Strings:
 
 def _trim(value: str, operator: str, pattern: str) -> str:
     """`${x#pattern}` and its three relatives."""
-    if UNKNOWN in value + pattern or len(value) > 1000:
+    if UNKNOWN in value + pattern or INPUT in value or len(value) > 1000:
         return UNKNOWN
     lengths = range(len(value) + 1)
     for length in reversed(lengths) if len(operator) == 2 else lengths:

@@ -380,6 +380,7 @@ class Freshness:
                 self._warn(kept + "; --force remakes it", task.place)
                 self._keep_stale(task, found)
                 return Judgement([], present=not found.missing)
+        self._explainer.refuse_leftovers(task, found)
         if self._explainer.has_lost_inputs(task, found):
             self.irreplaceable.add(task)
         return Judgement(found.reasons, True, properties.temp and found.was_cut_short, found.recipe_only, found.changed)

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, auto
 from functools import cache, partial
 from itertools import islice, product
 
-from pwflow.frontends.workflowfile.discovery.scanner import Keys
+from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
 from pwflow.frontends.workflowfile.freshness.places import Places
 from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.plan import Plan
@@ -21,6 +22,7 @@ from pwflow.frontends.workflowfile.planning.task import Task, upstream
 from pwflow.remote.patterns import Pattern
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
+_BETWEEN_WORDS = re.compile(r"(?=[/._-])|(?<=[/._-])")
 _MOST_TRIED = 200
 
 
@@ -38,15 +40,17 @@ class Completions:
         self._places = places
         self._is_there = is_there
         self._made_before: PerList[Keys] = PerList()
+        self._named_after: PerList[Keys] = PerList()
         self._sample_patterns = cache(self._find_sample_patterns)
         self._of_no_sample = cache(_fitting_none)
         self._made_up_to = cache(self._outputs_up_to)
 
-    def of(self, task: Task, params: Sequence[str], patterns: Iterable[str]) -> tuple[set[Keys], set[str]]:
-        """`patterns` have a `*` for each computed part. Also returns those that stand for all the files that fit."""
+    def of(self, task: Task, params: Sequence[str], named: References) -> tuple[set[Keys], set[str]]:
+        """The files behind the computed names, and those of the names that stand for all the files that fit."""
         wildcards = [*(task.wildcards or {}).values()]
         paths = [*task.reads[:4], *task.makes[:4]]
         stems = [stem for path in paths for stem in (os.path.splitext(path)[0], os.path.basename(path).split(".")[0])]
+        stems += map(os.path.basename, paths)
         arguments = _WORD.findall(task.declaration.run) if isinstance(task.declaration.run, str) else []
         # A bare number would give a file by chance, where the script in fact counts through all of them.
         others = [
@@ -54,14 +58,25 @@ class Completions:
         ]
         words = [*dict.fromkeys(wildcards + others)]
         found, open_ended = set[Keys](), set[str]()
-        for pattern in patterns:
-            keys = frozenset(filter(self._is_there, _filled(pattern, words)))
+        for pattern in named.computed:
+            keys = frozenset(filter(self._is_there, _filled(pattern, () if pattern in named.worked_out else words)))
             if not keys and pattern[0] != "*":
                 keys = frozenset(_filled(pattern, wildcards))  # the task's own file may yet appear
                 found.update(self.in_place(task, pattern))
                 open_ended.add(pattern)
             found.add(keys)
         return found, open_ended
+
+    def named_after_inputs(self, task: Task, pieces: frozenset[tuple[str, bool]]) -> set[Keys]:
+        """The files whose paths are an input's with a part replaced by one of the pieces, as a mate's is."""
+
+        def among(keys: Sequence[str]) -> Keys:
+            if len(keys) > LONG_LIST and not among(keys[:LONG_LIST]):  # the rest are named alike
+                return frozenset()
+            paths = {path for key in keys for piece in pieces for path in _edited(key, *piece)}
+            return frozenset(path for path in paths if self._is_there(path) and not os.path.isdir(path))
+
+        return set(self._named_after.each(task.reads, among, pieces))
 
     def in_place(self, task: Task, place: str) -> list[Keys]:
         """The sources there, and the outputs of lines other than the task's own and those that come after that.
@@ -139,3 +154,14 @@ def _filled(pattern: str, words: Sequence[str]) -> Iterator[str]:
     template = pattern.replace("%", "%%").replace("*", "%s")
     for values in islice(product(words, repeat=pattern.count("*")), _MOST_TRIED):
         yield os.path.normpath(template % values)
+
+
+def _edited(key: str, piece: str, is_inside: bool) -> Iterator[str]:
+    """The piece replaces the key's end, or one that `is_inside` any run of its words."""
+    if piece[0] == "/" and not is_inside:  # the start is the input's folder
+        yield os.path.normpath((os.path.dirname(key) or ".") + piece)
+        return
+    cuts = [0, *(cut.start() for cut in _BETWEEN_WORDS.finditer(key)), len(key)]
+    for start in cuts:
+        for end in (end for end in cuts if end > start) if is_inside else [len(key)] * bool(start):
+            yield os.path.normpath(key[:start] + piece + key[end:])

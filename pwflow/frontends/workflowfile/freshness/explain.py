@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from itertools import chain, filterfalse, islice
 from stat import S_ISDIR
@@ -21,9 +21,9 @@ from pwflow.frontends.workflowfile.freshness.stat_cache import (
 from pwflow.frontends.workflowfile.freshness.undeclared import Undeclared
 from pwflow.frontends.workflowfile.planning.lists import PerList, join, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import OPTIONAL, Task
+from pwflow.frontends.workflowfile.planning.task import OPTIONAL, UNLISTED, Task, upstream
 from pwflow.model.paths import parents_of, show_name, show_some
-from pwflow.remote.files.stamps import last_written, link_target, stamp, times_of
+from pwflow.remote.files.stamps import last_written, link_target, stamp, times_of, walk
 from pwflow.state.records import DISTURBED, Label, Output, Records, Success
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ class Differences:
         """Empty if the task need not run."""
         self.changed: list[str] = []
         """The inputs and outputs that no longer hold what the task read or wrote."""
+        self.removed: Sequence[str] = ()
+        """The inputs that it no longer has, unless it is forced."""
         self.is_usable = True
         """False if the task is forced, did not finish, or lacks an output."""
         self.recipe_only = False
@@ -126,7 +128,8 @@ class Explainer:
         elif not is_unfinished and (altered := self._altered_outputs(record, found)):
             reasons.append(f"its output {show_some(altered)} was altered")
             found.changed += altered
-        of_inputs, inputs = self._in_inputs(task, record)
+        of_inputs, inputs, removed = self._in_inputs(task, record)
+        found.removed = () if forced else removed
         if not of_inputs:
             of_inputs, inputs = self._read_while_altered(task, record)
         of_undeclared, undeclared, variables = self._in_undeclared(task, record, not found.missing, inputs)
@@ -201,15 +204,16 @@ class Explainer:
                 self._altered_at[made.path] = written if is_directory or made.mtime < written <= changed else changed
         return altered
 
-    def _in_inputs(self, task: Task, record: Success) -> InputChanges:
+    def _in_inputs(self, task: Task, record: Success) -> tuple[list[str], list[str], Sequence[str]]:
+        """As `InputChanges`, and then the inputs that it no longer has."""
         if disturbed := [label.removeprefix(DISTURBED) for label in record.settings if label.startswith(DISTURBED)]:
-            return [f"its input {show_some(disturbed)} changed while it ran"], disturbed
+            return [f"its input {show_some(disturbed)} changed while it ran"], disturbed, ()
         found = self._piece_by_piece(task.reads, record.inputs) if len(task.reads) > LONG_LIST else None
         changed, added, removed, coming, _, is_other_list = found or self._compare_list(task.reads, record.inputs)
         reasons = _about(changed, "changed") + _about(added, "was added") + _about(removed, "was removed")
         if is_other_list and not (added or removed):
             reasons.append("the order of its inputs changed")
-        return reasons + _about(coming, _WILL_BE_REMADE), list(changed)
+        return reasons + _about(coming, _WILL_BE_REMADE), list(changed), removed
 
     def _piece_by_piece(self, reads: Sequence[str], stored: list[Any]) -> _ListChanges | None:
         """Compare a shared piece once for all its readers. None if the record's pieces may be cut in other places."""
@@ -300,6 +304,8 @@ class Explainer:
         present = [key for key, seen in found.stamps.items() if seen]
         if any(map(self._records.journal.may_have_lost, present)):
             return ["its record may have been lost when the journal was damaged"]
+        if made := next((pair for key in present for pair in self._made_for_others(task, key)), None):
+            return [f"it has no record, and {show_name(made[0])} was made by the task of {show_name(made[1])}"]
         is_newer = _is_newer_than(present) if present else None
         pending, seen = [task], {task}
         while pending:
@@ -321,6 +327,36 @@ class Explainer:
                 elif os.path.exists(key) and is_newer(key):
                     return [f"it has no record, and its input {show_name(key)} is newer"]
         return []
+
+    def _made_for_others(self, task: Task, key: str) -> Iterator[tuple[str, str]]:
+        """The files at an output that records show to be another task's work, each with that task.
+
+        The task before this one may well write its output for it.
+        """
+        if not self._records.done:
+            return
+        inside = [f"{key}/{name}" for name, _ in walk(key, only_readable=True)] if os.path.isdir(key) else []
+        found = [(key, folder) for folder in parents_of(key) if folder in self._records.done]
+        found += [(path, path) for path in inside if self._records.knows(path)]
+        found += [(path, by) for path in (key, *inside) if (by := self._undeclared.last_writer(path))]
+        before = {path for dep in upstream([task]) for path in dep.makes} if found else set()
+        yield from (pair for pair in found if pair[1] not in before)
+
+    def refuse_leftovers(self, task: Task, found: Differences) -> None:
+        """Raises PwflowError if a former input, which a fresh build would not make, would be read all the same."""
+        if not (found.record and found.removed):
+            return
+        makers = ((key, self._plan.producers.get(key)) for key in found.removed if self._records.knows(key))
+        unneeded = [
+            key for key, maker in makers if not maker or maker.status == UNLISTED or maker in self._plan.only_named
+        ]
+        if matched := self._undeclared.still_matched(task, found.record, [*filter(os.path.lexists, unneeded)]):
+            raise PwflowError(
+                f"{show_some(sorted(dict(matched)))} is no longer its input, but it would still read that through "
+                f"{show_name(matched[0][1])}. Delete the file, as --prune does, or have the task read only its inputs; "
+                f"--force {show_name(task.name)} runs it as it is",
+                task.place,
+            )
 
     def _may_outdate(self, keys: Sequence[str]) -> Sequence[str]:
         """Of a long list, the few inputs that can give `_against_mtimes` a reason if any can."""

@@ -138,6 +138,9 @@ class ListedFiles:
         choices = _CHOICE.findall(fill_text(run, task.wildcards)) if configs and isinstance(run, str) else []
         return [*filter(None, (group_file(key, *choice) for key in configs for choice in choices))]
 
+    def names_files(self, key: str) -> bool:
+        return bool(self._listings.get(key))
+
     def forget(self, key: str) -> None:
         """Call when a file has been made or edited."""
         for each in (key, *self._read_for.pop(key, ())):

@@ -15,7 +15,14 @@ from functools import partial
 
 from pwflow.frontends.workflowfile.commands.filling import fill_text, filled_env
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST, CallSite, fill
-from pwflow.frontends.workflowfile.discovery.process import INPUT, OUTPUT, Invocation, ProjectFiles, has_stand_in
+from pwflow.frontends.workflowfile.discovery.process import (
+    INPUT,
+    OUTPUT,
+    Invocation,
+    ProjectFiles,
+    has_stand_in,
+    may_be_script,
+)
 from pwflow.frontends.workflowfile.discovery.scanner import NOTHING, Keys, References, Scanner
 from pwflow.frontends.workflowfile.freshness.completions import Completions, Word, is_in
 from pwflow.frontends.workflowfile.freshness.listed import ListedFiles
@@ -29,7 +36,6 @@ from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import key_of, parents_of
 from pwflow.state.records import Records
-
 
 _NAMES_OUTPUT = re.compile(r"[{.]output\b")
 _FEW, _MOST_PAIRS = 100, 100_000
@@ -92,6 +98,8 @@ class Mentions:
             inputs = [*map(glob.escape, task.reads[: min(len(task.input), LONG_LIST)])]
             filled = {pattern.replace(INPUT, path) for pattern in beside for path in inputs}
             named = named._replace(globs=named.globs.difference(beside).union(filled))
+        if named.pieces:
+            named = self._with_guesses(task, named, self._completions.named_after_inputs(task, named.pieces))
         if named.computed or named.given:
             named = self._completed(task, named, bool(_NAMES_OUTPUT.search(self.code_of(task))))
         if named.guessed:  # a folder that holds the task's outputs, or only what tasks write, is there to write in
@@ -103,7 +111,7 @@ class Mentions:
     def _completed(self, task: Task, named: References, names_output: bool) -> References:
         if named.computed:
             params = strings_in(self._recipes.params(task)) if task.declaration.properties.params else ()
-            guesses, open_ended = self._completions.of(task, [*params], named.computed)
+            guesses, open_ended = self._completions.of(task, [*params], named)
             named = self._with_guesses(task, named._replace(gathered=named.gathered | open_ended), guesses)
         return self._with_given(task, named, names_output) if named.given else named
 
@@ -149,6 +157,13 @@ class Mentions:
         own = self.visited(self.of(task))
         deps = task.file_deps() if own else ()
         return any(self.places.is_filled(place) for dep in deps for place in own & self.visited(self.of(dep)))
+
+    def reads_generated_text(self, task: Task) -> bool:
+        """Whether another task has made a script or a config file of this one's."""
+        made = filter(self._plan.producers.get, (*task.reads[:LONG_LIST], *self.of(task).files))
+        return any(
+            self.listed.names_files(key) or (may_be_script(key) and self.scanner.disk.language(key)) for key in made
+        )
 
     def large_places(self, named: References) -> list[str]:
         """Those of a task's places that have too many files to list."""

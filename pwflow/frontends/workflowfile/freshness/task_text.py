@@ -32,7 +32,7 @@ _MOST_CACHED = 10_000
 
 def names_nothing(named: References) -> bool:
     others = named.written or named.variables or named.globs or named.appended
-    return not (named.files or others or named.computed or named.given or named.lists)
+    return not (named.files or others or named.computed or named.given or named.lists or named.pieces)
 
 
 class _RulePattern(NamedTuple):

@@ -35,10 +35,10 @@ from pwflow.frontends.workflowfile.freshness.stat_cache import ABSENT, TO_BE_MAD
 from pwflow.frontends.workflowfile.freshness.task_text import strings_in
 from pwflow.frontends.workflowfile.freshness.writes import LOG, NAMED_LIKE_LOG, left_state
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.task import UNLISTED, Task, upstream
+from pwflow.frontends.workflowfile.planning.task import NAMED, UNLISTED, Task, upstream
 from pwflow.model.paths import key_of, parents_of
-from pwflow.remote.files.stamps import digest, last_written
-from pwflow.remote.finding import Listings, is_set_aside
+from pwflow.remote.files.stamps import digest, last_written, times_of
+from pwflow.remote.finding import Listings, fits, is_set_aside
 from pwflow.state.records import Input, Records, Success
 
 
@@ -59,7 +59,7 @@ class Recorded(NamedTuple):
     lists: list[str]
 
 
-_NOTHING = Recorded([], {}, {}, {}, [], [], {}, [], [])
+NOT_RECORDED = Recorded([], {}, {}, {}, [], [], {}, [], [])
 _ends_like_log = re.compile(r"(?i)(?:^|/)[^/.]*$|\.(?:log|txt|out|err|\d+)$").search  # log_returns.csv is data
 _SLACK = 2  # seconds, for file systems with coarse times
 _SHORTEST_VALUE = 4  # a shorter one is a part of many a path by chance
@@ -75,6 +75,10 @@ def _names_by_digest(folder: str) -> dict[str, str]:
         return {digest(name): name for name in ("..", *os.listdir(folder or "."))}
     except OSError:
         return {}
+
+
+def _came_after(key: str, output: str) -> bool:
+    return (times_of(key) or (0, 0, 0))[2] >= (times_of(output) or (0, 0, 0))[2]
 
 
 class Undeclared:
@@ -107,7 +111,7 @@ class Undeclared:
         """The lists with which tasks have been recorded in this pass."""
 
     def recorded(self, record: Success | None) -> Recorded:
-        return self.load(record.undeclared) if record and record.undeclared else _NOTHING
+        return self.load(record.undeclared) if record and record.undeclared else NOT_RECORDED
 
     def load(self, reference: str) -> Recorded:
         if reference not in self._recorded:
@@ -194,6 +198,9 @@ class Undeclared:
     def is_written(self, key: str) -> bool:
         """Whether tasks write this file without declaring it, and nobody has edited it since."""
         return self._mentions.writes.explains(key)
+
+    def last_writer(self, key: str) -> str | None:
+        return self._mentions.writes.last_writer(key)
 
     def counts(self, task: Task, key: str) -> bool:
         producer = self._plan.producers.get(key)
@@ -288,12 +295,16 @@ class Undeclared:
         globs: Iterable[str],
         variables: Collection[str],
         named: References,
-        before: Recorded = _NOTHING,
-        unseen: Collection[str] = (),
+        before: Recorded,
     ) -> str:
         """Returns the reference for the task's record, which is empty if there is nothing to store."""
         writes = self._mentions.writes
-        files = [key for key in files if not (writes.is_log(key) or (key in writes.expected and self._is_absent(key)))]
+        files = [
+            key
+            for key in files
+            if not (writes.is_log(key) or (key in writes.expected and self._is_absent(key)))
+            or self._is_prepared(task, key)
+        ]
         if files and (secrets := self._recipes.credentials(task)):  # a key with a slash or a dot looks like a path
             files = [key for key in files if not (any(value in key for value in secrets) and self._is_absent(key))]
         inside = tuple(key + "/" for key in (*task.reads[:LONG_LIST], *task.makes))
@@ -301,8 +312,8 @@ class Undeclared:
         value: dict[str, Any] = {"made": True} if any(map(self._mentions.is_made, files)) else {}
         if named.lists and (references := self.store_lists(task, named.lists)):
             value["lists"] = references
-        if named.gathered or before.places or unseen:
-            value |= self._stored_places({*named.gathered, *before.places}, unseen)
+        if named.gathered or before.places or before.unseen:
+            value |= self._stored_places({*named.gathered, *before.places}, before.unseen)
         values = self.only_values(task, files, variables) if files else set()
         listed = values & self._mentions.listed.paths
         # A glob matches nothing while its start is missing, and that start may be as secret as a file's name.
@@ -335,11 +346,11 @@ class Undeclared:
         So does what a list or script has named that is not here now, as a temp is not.
         """
         named, is_all_here = self._mentions.of(task), all(map(os.path.lexists, task.reads[:LONG_LIST]))
-        before = self.recorded(record) if callable(task.declaration.run) or not is_all_here else _NOTHING
+        before = self.recorded(record) if callable(task.declaration.run) or not is_all_here else NOT_RECORDED
         files = self.files(task, named, [entry[0] for entry in before.files])
         variables = {*named.variables, *before.variables}
         named = named._replace(lists=named.lists.union(map(self.keys_in, before.lists)))
-        return self.store(task, files, {*named.globs, *before.globs}, variables, named, before, before.unseen)
+        return self.store(task, files, {*named.globs, *before.globs}, variables, named, before)
 
     def written_again(self, task: Task, record: Success | None) -> dict[str, str]:
         """`Success.written`, for a task that is taken as up to date.
@@ -409,11 +420,14 @@ class Undeclared:
         named = self._mentions.of(task)
         known = [{entry[0] for entry in recorded.files}, *map(self.keys_in, recorded.lists)]
         beyond = [self._beyond(keys, tuple(recorded.lists)) for keys in self.tracked(task, named.lists)]
-        if callable(task.declaration.run):  # only its attempt may have told of these
-            sources = (
-                self._mentions.places.contents(place).by_line.get(None) for place in recorded.places if "*" not in place
-            )
-            beyond += [self._beyond(keys, tuple(recorded.lists)) for keys in sources if keys]
+        # Only an action's attempt, or a script that is not here now, may have told of these places.
+        is_action = callable(task.declaration.run)
+        for place in (
+            place for place in recorded.places if "*" not in place and (is_action or place not in named.gathered)
+        ):
+            if keys := self._mentions.places.contents(place).by_line.get(None):
+                new = self._beyond(keys, tuple(recorded.lists))
+                beyond.append(new if is_action else frozenset(key for key in new if _came_after(key, task.name)))
         for key in self.files(task, named, chain(*beyond)):
             maker = self._plan.producers.get(key)
             paths = [key, *(folder for folder in parents_of(key) if maker and folder in maker.makes)]
@@ -457,12 +471,17 @@ class Undeclared:
     def _change_counts(self, task: Task, key: str) -> bool:
         """An edit by hand counts. So does a new version of a side file that one of the task's own inputs came with."""
         writes = self._mentions.writes
-        if not writes.explains(key):
+        if not writes.explains(key) or self._is_prepared(task, key):
             return True
         writers = writes.writers_of(key)
         if self._is_absent(key) or len(writers) != 1 or writes.is_log(key):
             return False
         return any(dep.name in writers for dep in task.file_deps())
+
+    def _is_prepared(self, task: Task, key: str) -> bool:
+        """Whether a named task that this one waits for writes the file, other than by appending."""
+        texts = (self._mentions.of(dep) for dep in task.deps[:LONG_LIST] if dep.role is NAMED)
+        return any(key in named.written - named.appended for named in texts) and not self._is_absent(key)
 
     def lost_side_files(self, task: Task) -> list[tuple[str, Task]]:
         """The missing files that a task names and that came with one of its inputs, each with that input's task.
@@ -472,7 +491,7 @@ class Undeclared:
         named, record = self._mentions.of(task), self._records.success(task.makes) if task.makes else None
         seen = {entry[0]: entry[2] for entry in self.recorded(record).files if entry[1] >= 0}
         keys = [key for key in {*named.files, *seen} if not (os.path.lexists(key) or self._mentions.is_made(key))]
-        lost: list[tuple[str, Task]] = []
+        lost = self._replaced_side_files(task, {*named.files, *seen})
         for key in (key for key in keys if not self._mentions.is_untracked(task, key)):
             from pwflow.remote.files.side_files import starts_of
 
@@ -492,6 +511,16 @@ class Undeclared:
                     lost.append((key, maker))
         return lost
 
+    def _replaced_side_files(self, task: Task, keys: set[str]) -> list[tuple[str, Task]]:
+        """Those that came with an input and have since been written by another task, as with other params."""
+        writes, found = self._mentions.writes, []
+        for key in filter(writes.writers_of, keys):
+            makers = [dep for dep in task.file_deps() if dep.name in writes.writers_of(key)]
+            if len(makers) == 1 and not (writes.is_log(key) or self._mentions.is_untracked(task, key)):
+                if writes.last_writer(key) not in (None, makers[0].name):
+                    found.append((key, makers[0]))
+        return found
+
     def unrecorded(self, task: Task, record: Success | None) -> list[str]:
         """The sources that the task names, and of which its record says nothing."""
         named, recorded = self._mentions.of(task), self.recorded(record)
@@ -503,6 +532,18 @@ class Undeclared:
 
     def _is_plain_source(self, key: str) -> bool:
         return os.path.isfile(key) and not self.is_written(key)
+
+    def still_matched(self, task: Task, record: Success, keys: Iterable[str]) -> list[tuple[str, str]]:
+        """Those of the files that a glob or a folder of the task's covers, each with that."""
+        named = self._mentions.of(task)
+        # A program that is given its inputs as well has another use for the folder.
+        is_told = re.search(r"[{.]input", self._mentions.code_of(task))
+        places = [at for at in named.given & named.sure_places if not (is_told or is_in(at, task.name))]
+        keys = [key for key in keys if self.counts(task, key)]
+        found = [
+            (key, each) for each in {*named.globs, *self.recorded(record).globs} for key in keys if fits(key, each)
+        ]
+        return found + [(key, at) for at in places for key in keys if is_in(at, key)]
 
     def expected(self, task: Task, record: Success | None, named: References | None = None) -> list[str]:
         """The files that a task names, and those that its Python action opened last time, existing or not.

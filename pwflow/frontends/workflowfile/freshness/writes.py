@@ -64,6 +64,11 @@ class UndeclaredWrites:
         writers = self._writers.get(key, {})
         return {name: left for name, left in writers.items() if name in registry.files or registry.rules.matches(name)}
 
+    def last_writer(self, key: str) -> str | None:
+        """The task that has left the file as it is, whether or not the workflow still has that task."""
+        now = left_state(key)
+        return next((name for name, left in self._writers.get(key, {}).items() if left == now), None)
+
     def is_log(self, key: str) -> bool:
         if self._plan.producers.get(key):  # a task's `log` counts, unless others append to it
             return key in self._plan.known.logs and LOG in self.writers_of(key).values()

@@ -76,6 +76,8 @@ class Plan:
         self.unexpanded = self._search.unexpanded
         self.read_by_later = self._search.read_by_later
         self.tasks: list[Task] = []
+        self.only_named: set[Task] = set()
+        """Those of them that are there only because another task reads their outputs undeclared."""
         self.selections: dict[str, Selection] = {}
         """The targets that are a rule's name or a glob."""
         self._finders: dict[Task, TargetFinder | Selection] = {}
@@ -296,7 +298,9 @@ class Plan:
             return tasks
         roots = list(tasks)
         self.unlist(roots)
-        return self._list(roots)
+        listed = self._list(roots)
+        self.only_named.update(set(listed).difference(roots))
+        return listed
 
     def unlist(self, tasks: list[Task]) -> None:
         """Take the last tasks out of the plan again, so that whatever needs one of them next meets the same error."""

@@ -11,6 +11,7 @@ from tests.testbed.needs import need
 # Programs whose text pwflow does not read.
 PROGRAMS = {
     "all_in": 'cat "$1"/*.fq',
+    "index": 'echo $$ > "$2"',
     "both": 'cat "$1" "$2"',
     "by_config": 'find $(cut -d" " -f2 "$1") -type f 2> /dev/null | sort | xargs cat',
 }
@@ -261,3 +262,40 @@ def test_an_outdated_former_output_is_a_source_only_once_it_is_accepted(project)
     assert "middle was made from raw, which has changed" in project.run("out", status=2).err
     project.run("-t", "middle")
     assert built(project) == "old"
+
+
+def test_a_side_file_that_is_now_written_in_place_stays(project):
+    project.workflow('file("x", [], "echo 1 > {output}; echo 2 > {output}.bai", atomic=True)')
+    project.run("x")
+    project.edit("{output}.bai", "x.bai")
+    assert project.run("x").ran == ["x"]
+    assert project.read("x.bai") == "2\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "both {input} . 2> /dev/null || true",
+        "all_in . < {input} || true",
+        "python3 mates.py {s}",
+        "f={input}; index $f ${f%.bam}.bai",
+        "cat {input} versions.yml",
+    ],
+)
+def test_a_task_that_plainly_reads_its_own_sample_runs_once_and_alone(start, tmp_path, command):
+    workflow = f"""
+        rule("bam/{{s}}.bam", "raw/{{s}}_1", "cp {{input}} {{output}}; echo 1 > versions.yml")
+        rule("first/{{s}}", "bam/{{s}}.bam", "({command}) > {{output}}")
+        rule("second/{{s}}", "bam/{{s}}.bam", "({command}) > {{output}}")
+        task("default", [[f"first/{{found.s}}", f"second/{{found.s}}"] for found in match("raw/{{s}}_1")])
+    """
+    script = "import sys; print([open(f'raw/{sys.argv[1]}_{n}').read() for n in range(1, 3)])"
+    project = start("project", workflow, {"mates.py": script})
+    for sample in ("sa", "sb"):
+        project.write(f"raw/{sample}_1", sample)
+        project.write(f"raw/{sample}_2")
+        run = project.run("-j1")
+        assert run.ran == [f"bam/{sample}.bam", f"first/{sample}", f"second/{sample}"]
+        assert "checked again" not in run.err
+    shutil.copytree(project.path, tmp_path / "copy")
+    assert "nothing to do" in project.run("-C", str(tmp_path / "copy")).err

@@ -24,7 +24,7 @@ from pwflow.frontends.workflowfile.loaded import LoadedWorkflow, secrets_of
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.frontend import Ending
 from pwflow.model.paths import folders_of, key_of
-from pwflow.remote.files.stamps import stamp
+from pwflow.remote.files.stamps import is_visible, stamp
 from pwflow.remote.wire.protocol import to_json
 from pwflow.state.records import COMPANIONS, LEFT, Output, Provenance, Success, Unfinished, lasting_id
 from pwflow.state.runlog import Mask, plain_data
@@ -203,11 +203,15 @@ class RecordedAttempt:
         self, record: Success, now: Container[str], result: AttemptResult
     ) -> dict[str, Sequence[Any]]:
         """Delete the side files that the task no longer writes. Returns those that stay, which are ours to clean."""
-        properties, is_made = self.task.declaration.properties, self._loaded.freshness.mentions.is_made
-        may_delete = properties.atomic and not (properties.keep or result.get("took_source"))
+        properties, freshness = self.task.declaration.properties, self._loaded.freshness
         former = [key for key in record.side_files if key not in now]
-        if may_delete and self.task not in self._loaded.freshness.irreplaceable:
-            if unowned := [key for key in former if not is_made(key)]:
+        if properties.atomic and not (
+            properties.keep or result.get("took_source") or self.task in freshness.irreplaceable
+        ):
+            # The attempt may have written one in place, with the same content.
+            in_place = freshness.mentions.of(self.task).written if former else ()
+            untouched = [key for key in former if key not in in_place and is_visible(key, *record.side_files[key][:2])]
+            if unowned := [key for key in untouched if not freshness.mentions.is_made(key)]:
                 record.delete_files(unowned)
         return {key: record.side_files[key] for key in former if os.path.lexists(key)}
 

@@ -35,6 +35,7 @@ from pwflow.frontends.workflowfile.planning.sources import look_through_links, t
 from pwflow.frontends.workflowfile.planning.task import FILE, Task
 from pwflow.model.paths import addresses, key_of, parents_of
 from pwflow.remote.files.caching import current_stat
+from pwflow.remote.files.side_files import starts_of
 from pwflow.remote.files.stamps import attributes_of, same_time, stamp_directory, walk
 from pwflow.state.records import Success
 
@@ -236,11 +237,15 @@ class Reading:
         if self._record and key in self._record.written:
             return True
         if before is None:  # it has appeared, unless only a command that the action ran has told of it
-            return key in self.snapshot or not (key in self._loaded.stat_cache.tokens or is_settings_file(key))
+            may_be_older = callable(self._task.declaration.run) and key in self._loaded.stat_cache.tokens
+            return key in self.snapshot or not (may_be_older or is_settings_file(key))
         if os.access(key, os.X_OK) or is_settings_file(key) or ("." in os.path.basename(key) and may_be_script(key)):
             return False
         if re.search(NAMED_LIKE_LOG, key) or key in self._loaded.passes.changed:
             return True
+        made = filter(self._loaded.plan.producers.get, self._task.reads[:LONG_LIST])
+        if before.st_ctime_ns > self._mentions.writes.began and key.startswith(starts_of(made)):
+            return True  # this run has written it beside an input, as an index that several tasks make
         now = self._watch.look(key)
         if not (named.appends_unseen and now and now.st_ino == before.st_ino):
             return False

@@ -44,7 +44,7 @@ def value_of(variable: str) -> str:
 
 def unknown_result(function: str, arguments: Iterable[str]) -> Strings:
     """What a function returns of which nothing else is known."""
-    is_counted = function in ("range", "seq", "seq_len", "seq_along", "setdiff", "enumerate")
+    is_counted = function in ("range", "seq", "seq_len", "seq_along", "setdiff")
     is_read = _READS.fullmatch(function) and "parse" not in function and "arg" not in function
     return (WORKED_OUT if is_counted or is_read or WORKED_OUT in arguments else UNKNOWN,)
 

@@ -197,7 +197,8 @@ class Process:
             if key := self.pattern_key(re.sub(f"{UNKNOWN}+", "*", path)):
                 self.found.computed.add(key)
                 if WORKED_OUT in path and not known:
-                    self.found.worked_out.add(key)
+                    parts = re.sub(f"{UNKNOWN}+", lambda part: UNKNOWN if part[0][1:] else "*", path)
+                    self.found.worked_out.add((key, self.disk.key(parts, self.folder) or key))
 
     def may_open(self, word: str) -> None:
         """Note a word that may be a folder, the start of names, or a name with a computed part."""
@@ -326,7 +327,7 @@ class Findings:
         self.appended: set[str] = set()
         self.circumstances: set[str] = set()
         self.computed: set[str] = set()
-        self.worked_out: set[str] = set()
+        self.worked_out: set[tuple[str, str]] = set()
         self.pieces: set[tuple[str, bool]] = set()
         self.given: set[str] = set()
         self.sure_places: set[str] = set()

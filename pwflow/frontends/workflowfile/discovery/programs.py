@@ -57,7 +57,7 @@ is_to_fill = re.compile(
 ).match
 """Whether an option, a setting or a variable gives a folder to write in, as `--outdir` does and `--outgroup` not."""
 _TAKES_LABEL = re.compile(
-    r"(?i)(?:(?:format|fmt|type|mode|method|tool|module|aligner|caller|step|stage|title|suffix)s?|label|split|tag)$"
+    r"(?i)(?:(?:format|fmt|type|mode|method|tool|module|aligner|caller|step|stage|title|suffix)s?|label|split|tag|kind)$"
 )
 _TAKES_FORMAT = re.compile(r"-[OfFt]|--(?:to|from)")
 _FORMAT = re.compile(r"(?i)[bs]am|cram|[bv]cf|bed|f(?:ast)?[aq]|g[ft]f|[ct]sv|json|html|pdf|png|svg|te?xt")
@@ -218,9 +218,9 @@ def _give(process: Process, arguments: Sequence[str], may_have_subcommand: bool 
         for path in {word, *re.split("[,:]", word)} if "://" not in word else ():
             if process.key(path) not in found.written:  # a folder that an earlier command removes holds no input
                 _note_place(process, name, path, found.given)
-    operands = [path for option, path in _places_to_read(arguments) if not option]
-    if "." in map(process.key, operands) and not any(map(has_stand_in, arguments)):  # it is given no other data
-        process.read_matches(glob.escape(process.disk.root) + "/**")
+    operands = [path for option, path in _places_to_read(arguments) if re.fullmatch("|-[fqv]|--force", option)]
+    if operands and process.key(operands[0]) == "." and not any(map(has_stand_in, arguments)):
+        found.given.add(".")  # a folder to write in would come last
     if process.key(".") not in found.written:
         process.note_place(".", found.given)
         if not any(map(_names_data, arguments)):  # else it is told which file there to read

@@ -6,6 +6,7 @@ argument, or the name of an input or output. If none of those gives a file, the 
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from functools import cache, partial
 from itertools import islice, product
 
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
+from pwflow.frontends.workflowfile.discovery.process import UNKNOWN
 from pwflow.frontends.workflowfile.discovery.scanner import Keys, References
 from pwflow.frontends.workflowfile.freshness.places import Places
 from pwflow.frontends.workflowfile.planning.lists import PerList
@@ -58,13 +60,17 @@ class Completions:
         ]
         words = [*dict.fromkeys(wildcards + others)]
         found, open_ended = set[Keys](), set[str]()
-        for pattern in named.computed:
-            keys = frozenset(filter(self._is_there, _filled(pattern, () if pattern in named.worked_out else words)))
+        for pattern, parts in named.worked_out:  # the task's words fill only the other parts
+            globs = (path.replace(UNKNOWN, "*") for path in _filled(parts, [*map(glob.escape, wildcards or words)]))
+            open_ended.update([each for each in globs if self._places.contents(each).by_line] or [pattern])
+        for pattern in named.computed.difference(pattern for pattern, _ in named.worked_out):
+            keys = frozenset(filter(self._is_there, _filled(pattern, words)))
             if not keys and pattern[0] != "*":
                 keys = frozenset(_filled(pattern, wildcards))  # the task's own file may yet appear
-                found.update(self.in_place(task, pattern))
                 open_ended.add(pattern)
             found.add(keys)
+        for pattern in open_ended:
+            found.update(self.in_place(task, pattern))
         return found, open_ended
 
     def named_after_inputs(self, task: Task, pieces: frozenset[tuple[str, bool]]) -> set[Keys]:

@@ -123,6 +123,9 @@ class Mentions:
         for place in self._text.filled(named.given, wildcards):
             if place in task.reads or place in task.makes or self.is_untracked(task, place):
                 continue
+            if place == ".":  # one task of many only works there
+                named = named if is_one_of_many else named._replace(globs=named.globs | {"**", "**/.*"})
+                continue
             # A place that is named twice, as in `multiqc qc -o qc`, is not only the one to write in.
             is_destination = not (names_output or place in named.written)
             if any(is_in(place, key) for key in task.makes):

@@ -517,9 +517,14 @@ class Undeclared:
         for key in filter(writes.writers_of, keys):
             makers = [dep for dep in task.file_deps() if dep.name in writes.writers_of(key)]
             if len(makers) == 1 and not (writes.is_log(key) or self._mentions.is_untracked(task, key)):
-                if writes.last_writer(key) not in (None, makers[0].name):
+                # If this run has both tasks, a fresh build has no better answer.
+                if (last := writes.last_writer(key)) and not self._is_planned(last):
                     found.append((key, makers[0]))
         return found
+
+    def _is_planned(self, output: str) -> bool:
+        maker = self._plan.producers.get(output)
+        return maker is not None and maker.status != UNLISTED
 
     def unrecorded(self, task: Task, record: Success | None) -> list[str]:
         """The sources that the task names, and of which its record says nothing."""

@@ -299,3 +299,14 @@ def test_a_task_that_plainly_reads_its_own_sample_runs_once_and_alone(start, tmp
         assert "checked again" not in run.err
     shutil.copytree(project.path, tmp_path / "copy")
     assert "nothing to do" in project.run("-C", str(tmp_path / "copy")).err
+
+
+def test_the_cache_tells_apart_the_orders_of_a_dict_from_a_listing(start, tmp_path):
+    workflow = """
+        import os
+        FILES = {name: 0 for name in sorted(os.listdir("data"), key=lambda name: os.path.getsize("data/" + name))}
+        file("out", [], lambda t: open(t.output, "w").write("".join(FILES)))
+    """
+    for order in ("ab", "ba"):
+        project = start(order, workflow, {f"data/{order[0]}": "1", f"data/{order[1]}": "22"})
+        assert built(project, "--cache", str(tmp_path / "cache")) == order

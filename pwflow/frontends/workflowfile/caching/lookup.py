@@ -129,7 +129,8 @@ class CacheLookup:
             )
             if software.container and os.path.isfile(image := file_of(software.container.image or "") or ""):
                 reads = (*reads, key_of(image, self._loaded.plan.root))
-        recipe = recipes.action(task), sorted(settings.items()), recipes.written_orders(task), properties.untracked
+        orders = "".join(recipes.orders(task).values())  # even one that may be accidental
+        recipe = recipes.action(task), sorted(settings.items()), orders, properties.untracked
         paths = [recipes.portable(path) for path in (*task.output, "", *task.input)]
         text = ascii([_FORMAT, os.uname()[::4], recipe, paths, sorted((task.wildcards or {}).items()), reads])
         named, guess = self._around.named(task), self._seen[task].guess

@@ -98,7 +98,7 @@ def test_clean_removes_directories_side_files_and_checkpoints(project):
     project.edit(".bai", ".csi")
     project.run()
     project.write("mine/notes", "by hand")
-    assert project.files() == ["d/sub/f", "mine/f", "mine/notes", "state", "x.bam", "x.bam.bai", "x.bam.csi"]
+    assert project.files() == ["d/sub/f", "mine/f", "mine/notes", "state", "x.bam", "x.bam.csi"]
     project.run("--clean", status=2)
     assert project.files() == ["mine/f", "mine/notes"]
     assert not (project / "d").exists()

@@ -172,7 +172,7 @@ class Outputs:
             result["side"] = {
                 self._for_master(path): self._stamp(path) for path in filter(self._can_travel, side_files)
             }
-        if self._side_files and (beside := self._side_files.changed()):
+        if self._side_files and (beside := self._side_files.changed(self._hash_limit)):
             result["beside"] = {self._for_master(path): beside[path] for path in filter(self._can_travel, beside)}
         if "usual_readers" in self._policy:
             made = zip(self._paths, result["stamps"])

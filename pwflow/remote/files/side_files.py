@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 _MOST = 20_000  # so that all fit in one message
+_MOST_READ = 64
 _lock = Lock()
 _running: set[SideFiles] = set()
 _unclaimed: set[str] = set()
@@ -41,16 +42,16 @@ class SideFiles:
             _running.add(self)
         self._before = self._look()
 
-    def _look(self) -> dict[str, tuple[int, int] | None]:
+    def _look(self) -> dict[str, tuple[int, int, str] | None]:
         """The paths in the outputs' folders. Those that are named after an output have their size and mtime."""
-        found: dict[str, tuple[int, int] | None] = {}
+        found: dict[str, tuple[int, int, str] | None] = {}
         for folder in {path[: path.rfind("/") + 1] for path in self._outputs}:
             for path in [folder + name for name in os.listdir(folder + ".")]:
-                found[path] = _state_of(path) if path.startswith(self._starts) else None
+                found[path] = _stamp_of(path, -1) if path.startswith(self._starts) else None
         return found
 
-    def changed(self) -> dict[str, tuple[int, int, bool]]:
-        """The size and mtime of each, and whether it is new."""
+    def changed(self, hash_limit: int) -> dict[str, tuple[int, int, bool, str]]:
+        """The size and mtime of each, whether it is new, and for the first few small ones a digest."""
         before = self._before
         paths = {path for path, state in self._look().items() if before.get(path, ()) != state}
         paths = set(filter(self._may_be_side_file, paths))
@@ -63,8 +64,8 @@ class SideFiles:
                 paths = own if _running else own | _unclaimed
                 _unclaimed.difference_update(paths)
         likeliest = sorted(paths, key=lambda path: (not path.startswith(self._starts), path))[:_MOST]
-        states = {path: _state_of(path) for path in likeliest}
-        return {path: (*state, path not in before) for path, state in states.items() if state}
+        stamps = {path: _stamp_of(path, hash_limit if at < _MOST_READ else -1) for at, path in enumerate(likeliest)}
+        return {path: (seen[0], seen[1], path not in before, seen[2]) for path, seen in stamps.items() if seen}
 
     def _may_be_side_file(self, path: str) -> bool:
         name = os.path.basename(path)
@@ -76,9 +77,8 @@ class SideFiles:
             _running.discard(self)
 
 
-def _state_of(path: str) -> tuple[int, int] | None:
+def _stamp_of(path: str, hash_limit: int) -> tuple[int, int, str] | None:
     try:
-        seen = stamp(path, -1)
+        return stamp(path, hash_limit)
     except OSError:
         return None
-    return seen and seen[:2]

@@ -179,7 +179,7 @@ class OutputReport(TypedDict, total=False):
     stamps: list[OutputStamp]  # after a success, one for each output
     evidence: list[str]  # for each output, what `stamps.evidence_of` gives
     side: dict[str, OutputStamp]  # the other files that an atomic attempt wrote beside its outputs
-    beside: dict[str, tuple[int, int, bool]]  # the same for other attempts: size, mtime, and whether it is new
+    beside: dict[str, tuple[int, int, bool, str]]  # for other attempts: size, mtime, whether it is new, and any digest
     digests: list[str]  # for each output, a digest of all its content
     modes: list[str]  # for each output, what `stamps.odd_modes` gives
     took_source: bool  # one of the policy's `sources` is gone, so an output may be its only copy

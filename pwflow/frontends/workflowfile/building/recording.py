@@ -173,7 +173,7 @@ class RecordedAttempt:
         side_files: dict[str, Sequence[Any]] = dict(result["side"]) if "side" in result else {}
         if result.get("took_source"):  # these files may be its only copy, so they must never be deleted
             outputs, side_files = [output._replace(ours=False) for output in outputs], {}
-        made_beside = [*side_files]
+        has_side_files = bool(side_files)
         if record and record.side_files:
             side_files = self._former_side_files(record, side_files, result) | side_files
         if not self._reading and task.declaration not in freshness.mentions.plain_rules:
@@ -185,8 +185,8 @@ class RecordedAttempt:
         if self.also_wrote:
             written = self.also_wrote | written
             freshness.mentions.writes.note(task, written)
-        if (written or made_beside or undeclared or self.cached) and not self._same_again:
-            ending = self._companions(written, made_beside, undeclared)
+        if (written or has_side_files or undeclared or self.cached) and not self._same_again:
+            ending = self._companions(result, written, undeclared)
             outputs = [output._replace(version=output.version + ending) for output in outputs]
         freshness.record(
             task, outputs, side_files, result["seconds"], self.grant.host, written, undeclared, how, disturbed
@@ -215,7 +215,7 @@ class RecordedAttempt:
                 record.delete_files(unowned)
         return {key: record.side_files[key] for key in former if os.path.lexists(key)}
 
-    def _companions(self, written: dict[str, str], side_files: list[str], undeclared: str) -> str:
+    def _companions(self, result: AttemptResult, written: dict[str, str], undeclared: str) -> str:
         from pwflow.frontends.workflowfile.freshness.side_files import (
             companion_limit,
             companions_of,
@@ -224,13 +224,19 @@ class RecordedAttempt:
 
         if self.cached:
             return companions_of_entry(self._loaded, self.task, self.cached)
-        new = {key for key, left in written.items() if left not in (LOG, self.earlier_written.get(key))}
-        limit, read = (
-            companion_limit(self._loaded, len(new.union(side_files))),
-            self._loaded.freshness.undeclared.keys_in,
-        )
-        files = [(key, seen[0], seen[2]) for key in new.union(side_files) if (seen := stamp(key, limit))]
-        return companions_of(self._loaded, self.task, files, read(undeclared) if undeclared else ())
+        keys = {key for key, left in written.items() if left not in (LOG, self.earlier_written.get(key))}
+        keys.update(result.get("side", ()))
+        # This machine may not yet see what a host has written.
+        reported = {key: (size, content) for key, (size, _, _, content) in result.get("beside", {}).items()}
+        reported |= {key: (size, content) for key, (size, _, content, _) in result.get("side", {}).items()}
+        limit, files = companion_limit(self._loaded, len(keys)), []
+        for key in keys:
+            size, content = reported.get(key, (0, ""))
+            if not content and size <= limit:
+                size, _, content = stamp(key, limit) or (size, 0, "")
+            files.append((key, size, content))
+        read = self._loaded.freshness.undeclared.keys_in(undeclared) if undeclared else ()
+        return companions_of(self._loaded, self.task, files, read)
 
     def _output(self, key: str, reported: OutputStamp, evidence: str, digest: str, earlier: Output | None) -> Output:
         """An output keeps its earlier version if it has come out the same, so that its readers need not run."""

@@ -61,7 +61,7 @@ def side_files_of(loaded: LoadedWorkflow, task: Task, result: AttemptResult, is_
     own = [key_of(path, plan.root) for name in ("checkpoint", "log") if (path := filled_path(task, name))]
     others = {*plan.registry.sources, *own}
     found = {}
-    for path, (_, _, is_new) in result.get("beside", {}).items():
+    for path, (_, _, is_new, _) in result.get("beside", {}).items():
         extended = {path[: dot.start()] for dot in re.finditer(r"(?<=[^/.])\.|$", path)}
         if path in plan.producers or path in others or mentions.writes.is_log(path):
             continue

@@ -7,6 +7,7 @@ import pytest
 
 from tests.project import Project
 from tests.testbed.needs import need
+from tests.testbed.waiting import wait_for
 
 # Programs whose text pwflow does not read.
 PROGRAMS = {
@@ -310,3 +311,25 @@ def test_the_cache_tells_apart_the_orders_of_a_dict_from_a_listing(start, tmp_pa
     for order in ("ab", "ba"):
         project = start(order, workflow, {f"data/{order[0]}": "1", f"data/{order[1]}": "22"})
         assert built(project, "--cache", str(tmp_path / "cache")) == order
+
+
+@pytest.mark.parametrize("size", [1, 20_000_000])
+def test_a_link_is_pointed_at_a_file_with_the_same_size_and_times(project, size):
+    project.workflow('file("out", "current", "head -c 700002 {input} | tail -c 1 > {output}")')
+    for name in "ab":
+        with open(project / name, "wb") as file:
+            file.truncate(size)
+            file.seek(min(size - 1, 700_001))
+            file.write(name.encode())
+
+    def have_same_times():
+        for name in "ab" * 2:
+            os.utime(project / name, (1, 1))
+        return (project / "a").stat().st_ctime_ns == (project / "b").stat().st_ctime_ns
+
+    wait_for(have_same_times, "two changes within one tick of the clock")
+    for name in "aba":
+        (project / "current").unlink(missing_ok=True)
+        (project / "current").symlink_to(name)
+        assert built(project) == name
+        assert project.run("out").ran == []

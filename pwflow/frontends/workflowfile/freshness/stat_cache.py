@@ -17,7 +17,7 @@ from pwflow.errors import PwflowError
 from pwflow.frontends.workflowfile.declaring.declaration import LONG_LIST
 from pwflow.frontends.workflowfile.planning.lists import PerList, pieces_of
 from pwflow.frontends.workflowfile.planning.plan import Plan
-from pwflow.frontends.workflowfile.planning.sources import times_in, token_of, token_of_made
+from pwflow.frontends.workflowfile.planning.sources import times_in, token_of, token_of_made, token_of_source
 from pwflow.frontends.workflowfile.planning.task import Task
 from pwflow.model.paths import parents_of, show_name
 from pwflow.remote.files.stamps import (
@@ -143,7 +143,7 @@ class StatCache:
             raise PwflowError(f"its input {show_name(key)} does not exist{maker}")
         if isdir(key):
             self.directories.add(key)
-        token = self.tokens[key] = token_of(key, *seen)
+        token = self.tokens[key] = (token_of if key in self.directories else token_of_source)(key, *seen)
         return token
 
     def state(self, key: str, recorded: Input | None = None) -> State:
@@ -343,7 +343,8 @@ class LargeFiles:
             now = _entry(size, mtime, look() if look else evidence_of(key, self._hash_limit))
         if now and now is not before:
             if before:
-                now = now._replace(edit=now.ctime if self._was_edited(key, before, now, is_read) else before.edit)
+                when = str(max(ctime, int(now.ctime)))  # a link may be newer than its file
+                now = now._replace(edit=when if self._was_edited(key, before, now, is_read) else before.edit)
             self.unsaved[key] = now
         return f"{size}:{mtime}" + (f":{now.edit}" if now and now.edit != "0" else "")
 

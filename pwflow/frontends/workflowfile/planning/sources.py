@@ -40,7 +40,16 @@ def token_of_status(key: str, status: os.stat_result) -> str:
     """The token of a file that is no directory. Raises OSError if a network file system finds it gone after all."""
     if CACHES_STAT[status.st_dev]:
         status = revalidated(key, status)
-    return f"\0{key}\0{status.st_size} {(mtime := status.st_mtime_ns)} {status.st_ctime_ns - mtime}"
+    return token_of_source(key, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def token_of_source(key: str, size: int, mtime: int, ctime: int) -> str:
+    """A link's own ctime counts too, since it may be pointed at another file that has the same size and times."""
+    try:
+        own = os.lstat(key)
+    except OSError:
+        return token_of(key, size, mtime, ctime)
+    return token_of(key, size, mtime, max(ctime, own.st_ctime_ns) if S_ISLNK(own.st_mode) else ctime)
 
 
 def token_of_made(key: str, versions: str = "") -> str:
@@ -62,7 +71,7 @@ def look_through_links(keys: list[str]) -> dict[str, str]:
     for key in filterfalse(tokens.__contains__, keys) if len(tokens) < len(keys) else ():
         try:
             if S_ISREG((status := current_stat(key)).st_mode):
-                tokens[key] = token_of(key, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                tokens[key] = token_of_status(key, status)
         except OSError:
             continue
     return tokens

@@ -422,10 +422,8 @@ class Undeclared:
         beyond = [self._beyond(keys, tuple(recorded.lists)) for keys in self.tracked(task, named.lists)]
         # Only an action's attempt, or a script that is not here now, may have told of these places.
         is_action = callable(task.declaration.run)
-        for place in (
-            place for place in recorded.places if "*" not in place and (is_action or place not in named.gathered)
-        ):
-            if keys := self._mentions.places.contents(place).by_line.get(None):
+        for place in recorded.places.keys() - (() if is_action else named.gathered):
+            if "*" not in place and (keys := self._mentions.places.contents(place).by_line.get(None)):
                 new = self._beyond(keys, tuple(recorded.lists))
                 beyond.append(new if is_action else frozenset(key for key in new if _came_after(key, task.name)))
         for key in self.files(task, named, chain(*beyond)):
@@ -514,11 +512,12 @@ class Undeclared:
     def _replaced_side_files(self, task: Task, keys: set[str]) -> list[tuple[str, Task]]:
         """Those that came with an input and have since been written by another task, as with other params."""
         writes, found = self._mentions.writes, []
-        for key in filter(writes.writers_of, keys):
-            makers = [dep for dep in task.file_deps() if dep.name in writes.writers_of(key)]
-            if len(makers) == 1 and not (writes.is_log(key) or self._mentions.is_untracked(task, key)):
-                # If this run has both tasks, a fresh build has no better answer.
-                if (last := writes.last_writer(key)) and not self._is_planned(last):
+        for key in keys:
+            # If this run has both tasks, a fresh build has no better answer.
+            if (last := writes.last_writer(key)) and not self._is_planned(last):
+                writers = writes.writers_of(key)
+                makers = [dep for dep in task.file_deps() if dep.name in writers]
+                if len(makers) == 1 and not (writes.is_log(key) or self._mentions.is_untracked(task, key)):
                     found.append((key, makers[0]))
         return found
 

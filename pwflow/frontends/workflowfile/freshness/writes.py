@@ -66,8 +66,9 @@ class UndeclaredWrites:
 
     def last_writer(self, key: str) -> str | None:
         """The task that has left the file as it is, whether or not the workflow still has that task."""
-        now = left_state(key)
-        return next((name for name, left in self._writers.get(key, {}).items() if left == now), None)
+        writers = self._writers.get(key, {})
+        now = left_state(key) if writers else None
+        return next((name for name, left in writers.items() if left == now), None)
 
     def is_log(self, key: str) -> bool:
         if self._plan.producers.get(key):  # a task's `log` counts, unless others append to it

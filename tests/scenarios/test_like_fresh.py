@@ -333,3 +333,13 @@ def test_a_link_is_pointed_at_a_file_with_the_same_size_and_times(project, size)
         (project / "current").symlink_to(name)
         assert built(project) == name
         assert project.run("out").ran == []
+
+
+def test_a_name_that_is_only_guessed_inside_a_temporary_directory_reruns_nothing(project):
+    project.write("s.py", "import os, sys; print(os.path.exists(os.path.dirname(sys.argv[1]) + '/missing'))")
+    project.workflow("""
+        file("d/", [], "echo 1 > d/part", temp=True)
+        file("out", "d/part", "python3 s.py {input} > {output}")
+    """)
+    project.run("out")
+    assert project.run("out").ran == []

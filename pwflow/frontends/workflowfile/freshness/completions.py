@@ -21,6 +21,7 @@ from pwflow.frontends.workflowfile.freshness.places import Places
 from pwflow.frontends.workflowfile.planning.lists import PerList
 from pwflow.frontends.workflowfile.planning.plan import Plan
 from pwflow.frontends.workflowfile.planning.task import Task, upstream
+from pwflow.model.paths import parents_of
 from pwflow.remote.patterns import Pattern
 
 _WORD = re.compile(r"\w[\w./+-]{0,200}")
@@ -37,10 +38,13 @@ class Word(Enum):
 
 
 class Completions:
-    def __init__(self, plan: Plan, places: Places, is_there: Callable[[str], bool]) -> None:
+    def __init__(
+        self, plan: Plan, places: Places, is_there: Callable[[str], bool], is_made: Callable[[str], bool]
+    ) -> None:
         self._plan = plan
         self._places = places
         self._is_there = is_there
+        self._is_made = is_made
         self._made_before: PerList[Keys] = PerList()
         self._named_after: PerList[Keys] = PerList()
         self._sample_patterns = cache(self._find_sample_patterns)
@@ -80,9 +84,15 @@ class Completions:
             if len(keys) > LONG_LIST and not among(keys[:LONG_LIST]):  # the rest are named alike
                 return frozenset()
             paths = {path for key in keys for piece in pieces for path in _edited(key, *piece)}
-            return frozenset(path for path in paths if self._is_there(path) and not os.path.isdir(path))
+            return frozenset(filter(self._is_or_will_be_file, paths))
 
         return set(self._named_after.each(task.reads, among, pieces))
+
+    def _is_or_will_be_file(self, key: str) -> bool:
+        """Any path in a directory output counts as made, so there only the disk can tell."""
+        if os.path.lexists(key):
+            return os.path.isfile(key)
+        return self._is_there(key) and not any(map(self._is_made, parents_of(key)))
 
     def in_place(self, task: Task, place: str) -> list[Keys]:
         """The sources there, and the outputs of lines other than the task's own and those that come after that.

@@ -58,7 +58,7 @@ class Mentions:
         self._long_lists: PerList[References | None] = PerList()
         self.places = Places(plan, records, hash_limit, self.scanner.disk, self.may_be_made)
         self.writes = UndeclaredWrites(plan, records, self.places, lambda task: self.of(task).written)
-        self._completions = Completions(plan, self.places, self._is_there)
+        self._completions = Completions(plan, self.places, self._is_there, self.is_made)
         self.listed = ListedFiles(plan, self.scanner.disk, self)
         self._of_sheets: dict[tuple[Keys, CallSite], Keys] = {}
         self.places_of: dict[Keys, Keys] = {}

@@ -61,7 +61,8 @@ class References(NamedTuple):
     given: frozenset[str] = frozenset()  # folders and starts of names, for code that may read or write what they hold
     sure_places: frozenset[str] = frozenset()  # those of `given` that no option announces as a format or the like
     first_words: frozenset[str] = frozenset()  # those of `given` that may be subcommands
-    worked_out: frozenset[tuple[str, str]] = frozenset()  # some of `computed`, each also with UNKNOWN for such parts
+    worked_out: frozenset[tuple[str, str]] = frozenset()
+    """Those of `computed` with a part that is counted or looked up, each also spelled with UNKNOWN for such parts."""
     pieces: frozenset[tuple[str, bool]] = frozenset()  # what follows a path's unknown start, and whether more does
     gathered: frozenset[str] = frozenset()  # the places, as `Places` has them, in which it may read any file
     lists: frozenset[Keys] = frozenset()  # more that it may read, in sets that are looked at once for all their readers

@@ -173,7 +173,7 @@ def _filled(pattern: str, words: Sequence[str]) -> Iterator[str]:
 
 
 def _edited(key: str, piece: str, is_inside: bool) -> Iterator[str]:
-    """The piece replaces the key's end, or one that `is_inside` any run of its words."""
+    """Each path in which the piece replaces the end of the key or, with `is_inside`, any run of the key's words."""
     if piece[0] == "/" and not is_inside:  # the start is the input's folder
         yield os.path.normpath((os.path.dirname(key) or ".") + piece)
         return

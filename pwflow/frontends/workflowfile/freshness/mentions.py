@@ -123,7 +123,7 @@ class Mentions:
         for place in self._text.filled(named.given, wildcards):
             if place in task.reads or place in task.makes or self.is_untracked(task, place):
                 continue
-            if place == ".":  # one task of many only works there
+            if place == ".":  # a task that is one of many is taken to work in the top folder, not to read it all
                 named = named if is_one_of_many else named._replace(globs=named.globs | {"**", "**/.*"})
                 continue
             # A place that is named twice, as in `multiqc qc -o qc`, is not only the one to write in.

@@ -36,11 +36,12 @@ def token_of(key: str, size: int, mtime: int, ctime: int) -> str:
     return f"\0{key}\0{size} {mtime} {ctime - mtime}"
 
 
-def token_of_status(key: str, status: os.stat_result) -> str:
+def token_of_status(key: str, status: os.stat_result, may_be_link: bool = True) -> str:
     """The token of a file that is no directory. Raises OSError if a network file system finds it gone after all."""
     if CACHES_STAT[status.st_dev]:
         status = revalidated(key, status)
-    return token_of_source(key, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    token = token_of_source if may_be_link else token_of
+    return token(key, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def token_of_source(key: str, size: int, mtime: int, ctime: int) -> str:
@@ -140,7 +141,7 @@ class KnownPaths:
             if S_ISDIR(status.st_mode):
                 self.add_directory(key)
             else:
-                self.tokens[key] = token_of_status(key, status)
+                self.tokens[key] = token_of_status(key, status, may_be_link=follow)
         except PermissionError as error:
             raise cannot_look(error) from None
         except OSError:
